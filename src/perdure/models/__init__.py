@@ -1,0 +1,1 @@
+"""Model settings, the transport and one codec per protocol."""
