@@ -1,1 +1,64 @@
-"""Perdure."""
+"""Perdure: LLM agents that survive crashes, stay inside their window and remember their users.
+
+The names here, in `perdure.components` and in `perdure.testing` are public, and load when first
+used. Every other module is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from perdure.agent.access import open as open
+    from perdure.agent.agent import Agent as Agent
+    from perdure.agent.reply import Reply as Reply
+    from perdure.agent.stream import AttemptDiscarded as AttemptDiscarded
+    from perdure.agent.stream import Compacting as Compacting
+    from perdure.agent.stream import ReasoningDelta as ReasoningDelta
+    from perdure.agent.stream import TextDelta as TextDelta
+    from perdure.agent.stream import ToolCalled as ToolCalled
+    from perdure.agent.stream import ToolResult as ToolResult
+    from perdure.components.context import TurnContext as TurnContext
+    from perdure.components.tools.function import tool as tool
+    from perdure.components.tools.results import ToolError as ToolError
+    from perdure.components.tools.signature import ToolContext as ToolContext
+    from perdure.core.limits import Limits as Limits
+    from perdure.core.usage import Prices as Prices
+    from perdure.core.usage import Usage as Usage
+    from perdure.errors import ConfigError as ConfigError
+    from perdure.errors import InputError as InputError
+    from perdure.errors import NoOutput as NoOutput
+    from perdure.errors import NotFound as NotFound
+    from perdure.errors import PerdureError as PerdureError
+    from perdure.errors import StoreError as StoreError
+    from perdure.errors import TurnFailed as TurnFailed
+    from perdure.models.endpoint import Timeouts as Timeouts
+    from perdure.models.model import Model as Model
+
+_MODULES = {
+    "agent.access": "open",
+    "agent.agent": "Agent",
+    "agent.reply": "Reply",
+    "agent.stream": "AttemptDiscarded Compacting ReasoningDelta TextDelta ToolCalled ToolResult",
+    "components.context": "TurnContext",
+    "components.tools.function": "tool",
+    "components.tools.results": "ToolError",
+    "components.tools.signature": "ToolContext",
+    "core.limits": "Limits",
+    "core.usage": "Prices Usage",
+    "errors": "ConfigError InputError NoOutput NotFound PerdureError StoreError TurnFailed",
+    "models.endpoint": "Timeouts",
+    "models.model": "Model",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES.keys() - {"open"})  # a star import must not hide the built-in
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'perdure' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"perdure.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted(_HOMES)

@@ -1,0 +1,33 @@
+# Every target makes its own environment in .venv. Only Python 3.11+ and make are needed.
+PYTHON ?= python3
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.PHONY: run test test-slow lint
+
+run: .venv/run.stamp  ## Chat with the example assistant. ARGS="--thread ID" continues a thread.
+	@$(BIN)/perdure chat --agent examples.assistant:agent $(ARGS)
+
+test: .venv/dev.stamp  ## The quick tests: no network, no key, no model.
+	$(BIN)/pytest -q -n 2 $(ARGS)
+
+test-slow: .venv/dev.stamp  ## Real models, which are downloaded once, and fresh installs.
+	$(BIN)/pytest -q -m slow --timeout 1800 $(ARGS)
+
+lint: .venv/dev.stamp
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy --strict src
+	$(BIN)/lint-imports
+
+.venv/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Perdure needs Python 3.11 or later. Name one with PYTHON=...")'
+	$(PYTHON) -m venv .venv
+
+.venv/run.stamp: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(INSTALL) -e ".[local]"
+	@touch $@
+
+.venv/dev.stamp: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(INSTALL) -e ".[local,dev]"
+	@touch $@

@@ -1,0 +1,58 @@
+"""The agent that `make run` talks to. It reads files in the working folder, and remembers you."""
+
+import os
+import sys
+from pathlib import Path
+
+from perdure import Agent, ToolError
+from perdure.components import Memory
+
+ROOT = Path.cwd().resolve()
+MAX_FILE_BYTES = 10_000_000
+MODEL_FOR_KEY = {"OPENAI_API_KEY": "openai-chat:gpt-5-mini"}
+SMALL_MODEL_NOTICE = """\
+No PERDURE_MODEL or provider key is set, so this runs SmolLM2-1.7B on your CPU. The first run
+downloads 3.4 GB. It is a small model: it shows how Perdure works, and it makes mistakes. For a
+better one, set {keys},
+or PERDURE_MODEL=provider:name (see docs/models.md)."""
+
+
+def visible(path: str) -> Path:
+    """A path under the working folder. Hidden files, such as .env, are kept from the model."""
+    resolved = (ROOT / path).resolve()
+    inside = resolved.is_relative_to(ROOT)
+    if not inside or any(part.startswith(".") for part in resolved.relative_to(ROOT).parts):
+        raise ToolError(f"{path} is hidden, or outside the working folder.")
+    if not resolved.exists():
+        raise ToolError(f"There is no {path}.")
+    return resolved
+
+
+def read_file(path: str) -> str:
+    """Read a text file."""
+    file = visible(path)
+    if not file.is_file() or file.stat().st_size > MAX_FILE_BYTES:
+        raise ToolError(f"{path} is not a file of at most 10 MB.")
+    return file.read_text(encoding="utf-8", errors="replace")
+
+
+def list_files(folder: str = ".") -> list[str]:
+    """List the files in a folder."""
+    return sorted(item.name for item in visible(folder).iterdir() if item.name[0] != ".")
+
+
+def choose_model() -> str:
+    keyed = [model for key, model in MODEL_FOR_KEY.items() if os.environ.get(key)]
+    if chosen := os.environ.get("PERDURE_MODEL") or next(iter(keyed), None):
+        return chosen
+    print(SMALL_MODEL_NOTICE.format(keys=", ".join(MODEL_FOR_KEY)), file=sys.stderr)
+    return "local:default"
+
+
+agent = Agent(
+    choose_model(),
+    name="assistant",
+    instructions="You are a helpful assistant. Be brief.",
+    tools=[read_file, list_files],
+    components=[Memory()],
+)

@@ -1,0 +1,99 @@
+"""A store opened with no agent, for reading and upkeep."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from perdure.agent import blocking
+from perdure.agent.history import Message, find_thread, moment, read_history
+from perdure.agent.inputs import checked_id, checked_user
+from perdure.components.memory.book import MemoryKind, Remembered, add_memory, list_memories
+from perdure.core.log import THREAD
+from perdure.runtime.verify import Report, verify
+from perdure.store.contract import Store
+from perdure.store.location import Location, locate, open_store
+
+
+@dataclass(frozen=True, slots=True)
+class ThreadInfo:
+    """`status` is "running" while work is owed, and otherwise "waiting", "idle" or "failed"."""
+
+    id: str
+    user: str
+    agent: str
+    status: str
+    created: datetime
+    updated: datetime
+
+
+class AsyncStore:
+    """What `async with perdure.open(...)` gives. It can be passed to an agent as `store`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    async def threads(
+        self, *, user: str | None = None, limit: int | None = None
+    ) -> list[ThreadInfo]:
+        """A user's threads, the most recently active first."""
+        logs = await self._store.list_logs(kind=THREAD, owner=checked_user(user), limit=limit)
+        return [
+            ThreadInfo(
+                t.name, t.owner, t.agent, t.status, moment(t.created_ms), moment(t.updated_ms)
+            )
+            for t in logs
+            if t.head
+        ]
+
+    async def history(self, thread: str, *, user: str | None = None) -> list[Message]:
+        log = await find_thread(self._store, checked_user(user), checked_id(thread, "thread"))
+        return await read_history(self._store, log)
+
+    async def memories(self, *, user: str | None = None) -> list[Remembered]:
+        """A user's memories, oldest first."""
+        return await list_memories(self._store, checked_user(user))
+
+    async def add_memory(
+        self, text: str, *, kind: MemoryKind = "fact", user: str | None = None
+    ) -> Remembered:
+        return await add_memory(self._store, checked_user(user), text, kind)
+
+    async def verify(self) -> Report:
+        """Check the whole store. It is sound if the report has no `faults`."""
+        return await verify(self._store)
+
+
+class BlockingStore:
+    """What `with perdure.open(...)` gives: `AsyncStore`'s methods, without `await`."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        opened = AsyncStore(store)
+        self.threads = blocking.wrap(opened.threads)
+        self.history = blocking.wrap(opened.history)
+        self.memories = blocking.wrap(opened.memories)
+        self.add_memory = blocking.wrap(opened.add_memory)
+        self.verify = blocking.wrap(opened.verify)
+
+
+class _Opening:
+    def __init__(self, location: Location) -> None:
+        self._path = locate(location)
+
+    async def __aenter__(self) -> AsyncStore:
+        self._store = await open_store(self._path)
+        return AsyncStore(self._store)
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._store.close()
+
+    def __enter__(self) -> BlockingStore:
+        blocking.wait(self.__aenter__())
+        return BlockingStore(self._store)
+
+    def __exit__(self, *_: object) -> None:
+        blocking.wait(self.__aexit__())
+
+
+def open(store: Location = None) -> _Opening:
+    """Open a store, with `with` or `async with`. The default is that of `Agent`."""
+    return _Opening(store)

@@ -1,0 +1,100 @@
+"""Blocking calls, as a thin wrapper over the one async implementation.
+
+They run on an event loop in a thread of its own, so they work where a loop is already running, as
+in Jupyter. Ctrl-C cancels the call, and waits for its orderly stop; a second Ctrl-C does not wait.
+"""
+
+import asyncio
+import atexit
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from typing import Any, ParamSpec, TypeVar
+
+from perdure.errors import ConfigError
+from perdure.models.pool import Pool
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_WAKE_S = 0.2  # Windows delivers Ctrl-C only between waits
+_EXIT_S = 2.0
+
+
+class _Portal:
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self.pid = os.getpid()
+        self.thread = threading.Thread(target=self.loop.run_forever, name="perdure", daemon=True)
+        self.thread.start()
+        self.loop.call_soon_threadsafe(self._keep_connections)
+        atexit.register(self._close)
+
+    def _keep_connections(self) -> None:
+        self._pool = Pool.join()
+
+    def _close(self) -> None:
+        async def leave() -> None:
+            await self._pool.leave()
+
+        if self.pid == os.getpid():
+            with contextlib.suppress(TimeoutError):
+                asyncio.run_coroutine_threadsafe(leave(), self.loop).result(_EXIT_S)
+
+
+_portal: _Portal | None = None
+_starting = threading.Lock()
+
+
+def wait(awaitable: Awaitable[T]) -> T:
+    """Run an awaitable to its end, from code that is not async."""
+    global _portal
+    with _starting:
+        if _portal is None or _portal.pid != os.getpid():
+            _portal = _Portal()
+        portal = _portal
+    if threading.current_thread() is portal.thread:
+        if asyncio.iscoroutine(awaitable):
+            awaitable.close()
+        raise ConfigError("A blocking call inside an async tool would never return. Use await.")
+    done = threading.Event()
+    tasks: list[asyncio.Future[T]] = []
+
+    def start() -> None:
+        tasks.append(asyncio.ensure_future(awaitable))
+        tasks[0].add_done_callback(lambda _: done.set())
+
+    portal.loop.call_soon_threadsafe(start)
+    try:
+        _await(done)
+    except BaseException:
+        portal.loop.call_soon_threadsafe(lambda: tasks[0].cancel())
+        _await(done)
+        if not tasks[0].cancelled():
+            tasks[0].exception()  # seen, so that asyncio does not report it
+        raise
+    return tasks[0].result()
+
+
+def wrap(function: Callable[P, Awaitable[T]]) -> Callable[P, T]:
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        return wait(function(*args, **kwargs))
+
+    return call
+
+
+def iterate(items: AsyncGenerator[T]) -> Iterator[T]:
+    end: Any = object()
+    try:
+        while (item := wait(anext(items, end))) is not end:
+            yield item
+    finally:
+        wait(items.aclose())
+
+
+def _await(done: threading.Event) -> None:
+    while not done.wait(_WAKE_S):
+        pass

@@ -1,0 +1,62 @@
+"""Checking what a caller hands in, once, before anything is stored."""
+
+import json
+import secrets
+from typing import Any
+
+from perdure.core import events as ev
+from perdure.core.text import clean, clean_json
+from perdure.errors import InputError
+
+LOCAL_USER = "local"
+MAX_ID_CHARS = 256
+MAX_MESSAGE_CHARS = 32_000_000
+MAX_CONTEXT_CHARS = 1_000_000
+
+
+def checked_id(value: object, what: str) -> str:
+    """Ids are refused, not cleaned: cleaning could make two users one."""
+    if not isinstance(value, str):
+        raise InputError(f"{what} must be a string, not {type(value).__name__}. Pass str(...).")
+    if not 0 < len(value) <= MAX_ID_CHARS or not value.strip():
+        raise InputError(f"{what} must have 1 to {MAX_ID_CHARS} characters, and not be blank.")
+    if clean(value) != value or any(character < " " for character in value):
+        raise InputError(f"{what} holds a control character or invalid Unicode. Remove it.")
+    return value
+
+
+def checked_user(user: object) -> str:
+    return LOCAL_USER if user is None else checked_id(user, "user")
+
+
+def new_thread_id() -> str:
+    return secrets.token_hex(6)
+
+
+def checked_message(
+    text: object, message_id: object, context: Any, model: str
+) -> ev.MessageReceived:
+    if not isinstance(text, str):
+        raise InputError(f"A message must be a string, not {type(text).__name__}.")
+    if len(text) > MAX_MESSAGE_CHARS:
+        raise InputError(
+            f"The message has {len(text):,} characters, and the limit is {MAX_MESSAGE_CHARS:,}. "
+            "Let a tool read it instead."
+        )
+    if not text.strip():
+        raise InputError("The message is empty. Write something to send.")
+    given = secrets.token_hex(8) if message_id is None else checked_id(message_id, "message_id")
+    return ev.MessageReceived(given, model, clean(text), _checked_context(context))
+
+
+def _checked_context(context: Any) -> str:
+    try:
+        encoded = json.dumps(clean_json(context), allow_nan=False, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"context must be JSON, since it is stored with the turn: {error}. Pass live objects "
+            "as deps."
+        ) from None
+    if len(encoded) > MAX_CONTEXT_CHARS:
+        raise InputError(f"context is over {MAX_CONTEXT_CHARS:,} characters. Pass ids, not data.")
+    return encoded

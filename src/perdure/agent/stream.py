@@ -1,0 +1,111 @@
+"""What `agent.stream` yields, made from a turn's records and live pieces."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.core import events as ev
+from perdure.core.event import Record
+from perdure.core.request import ToolCall
+from perdure.runtime.turns import Piece
+
+
+@dataclass(frozen=True, slots=True)
+class TextDelta:
+    """The next piece of a reply's text."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ReasoningDelta:
+    """The next piece of the model's reasoning."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCalled:
+    """The model asked for a call. Its result follows under the same `id`."""
+
+    id: str
+    tool: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    id: str
+    tool: str
+    text: str
+    error: bool
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptDiscarded:
+    """Drop the text and reasoning since the last step: they are no part of the answer."""
+
+    cause: str
+    detail: str
+
+
+@dataclass(frozen=True, slots=True)
+class Compacting:
+    """The turn is waiting for a summary of earlier history."""
+
+
+StreamEvent = TextDelta | ReasoningDelta | ToolCalled | ToolResult | AttemptDiscarded | Compacting
+
+
+class Narrator:
+    """Whatever of a reply was not seen live is given whole when the reply is recorded."""
+
+    def __init__(self, turn: int) -> None:
+        self._turn = turn
+        self._begun = False
+        self._open = False  # a request is marked and has no outcome yet
+        self._seen = {"text": 0, "reasoning": 0}
+        self._calls: tuple[ToolCall, ...] = ()
+
+    def tell(self, item: Record | Piece) -> list[StreamEvent]:
+        if isinstance(item, Piece):
+            if not self._open:
+                return []
+            self._seen[item.channel] += len(item.text)
+            return [TextDelta(item.text) if item.channel == "text" else ReasoningDelta(item.text)]
+        event = item.event
+        if isinstance(event, ev.TurnStarted):
+            self._begun = event.turn == self._turn
+        if not self._begun:
+            return []
+        match event:
+            case ev.ModelCalled(call=""):
+                lost = self._discard("crash", "The process stopped in mid-reply.")
+                self._open, self._seen = True, {"text": 0, "reasoning": 0}
+                return lost
+            case ev.ModelFailed(call=""):
+                self._open = False
+                return [AttemptDiscarded(event.cause, event.detail)]
+            case ev.ModelInterrupted(call=""):
+                return self._discard("interrupted", "The request was stopped.")
+            case ev.ModelReplied(call=""):
+                return self._replied(event)
+            case ev.ToolReturned() if event.index < len(self._calls):
+                call = self._calls[event.index]
+                return [ToolResult(call.id, call.name, event.text, event.error)]
+            case ev.SideCallOpened(purpose="summary"):
+                return [Compacting()]
+        return []
+
+    def _discard(self, cause: str, detail: str) -> list[StreamEvent]:
+        shown, self._open = self._open and any(self._seen.values()), False
+        return [AttemptDiscarded(cause, detail)] if shown else []
+
+    def _replied(self, event: ev.ModelReplied) -> list[StreamEvent]:
+        self._open, self._calls = False, event.calls
+        told: list[StreamEvent] = []
+        if reasoning := event.reasoning[self._seen["reasoning"] :]:
+            told.append(ReasoningDelta(reasoning))
+        if text := event.text[self._seen["text"] :]:
+            told.append(TextDelta(text))
+        return told + [ToolCalled(c.id, c.name, json.loads(c.arguments)) for c in event.calls]

@@ -1,0 +1,54 @@
+"""The `perdure` command. Each command's module is imported only when it is needed."""
+
+import io
+import sys
+from importlib import import_module
+from typing import Any
+
+import click
+
+from perdure.errors import InputError, PerdureError
+
+_MODULES = {
+    "run": "run",
+    "chat": "chat",
+    "resume": "run",
+    "threads": "threads",
+    "log": "threads",
+    "memory": "memory",
+    "verify": "verify",
+}
+
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_MODULES)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _MODULES:
+            return None
+        command: click.Command = getattr(
+            import_module(f"perdure.cli.{_MODULES[cmd_name]}"), cmd_name
+        )
+        return command
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except PerdureError as error:
+            from perdure.cli.output import report
+
+            report(error)
+            ctx.exit(2 if isinstance(error, InputError) else 1)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="perdure")
+def main() -> None:
+    """LLM agents that survive crashes, stay inside their window and remember their users.
+
+    Exit status: 0 done, 1 failed, 2 wrong usage, 130 or 143 stopped by a signal.
+    """
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding="utf-8", errors="replace")

@@ -1,0 +1,74 @@
+"""Showing a turn while it runs."""
+
+import contextlib
+import json
+import sys
+from collections.abc import AsyncGenerator, Iterator
+from typing import Any, TextIO
+
+from rich.console import Console
+
+from perdure.agent import stream
+from perdure.agent.reply import Reply
+from perdure.cli.output import note, one_line, printable
+
+
+@contextlib.contextmanager
+def spinner(text: str) -> Iterator[None]:
+    """Show that something is under way, if a person is watching."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    with Console(file=sys.stderr).status(f"[dim]{text}"):
+        yield
+
+
+async def show(
+    events: AsyncGenerator[stream.StreamEvent | Reply[Any]], out: TextIO | None, *, ready: bool
+) -> Reply[Any]:
+    """Stream text to `out`, if there is one, and the rest to standard error.
+
+    Unless the models are `ready`, one of them may be about to draw a progress bar of its own.
+    """
+    in_line = False
+
+    def end_line() -> None:
+        nonlocal in_line
+        if in_line and out:
+            print(file=out, flush=True)
+        in_line = False
+
+    with contextlib.ExitStack() as waiting:
+        try:
+            async with contextlib.aclosing(events):
+                if ready:
+                    waiting.enter_context(spinner("thinking"))
+                async for event in events:
+                    if isinstance(event, Reply):
+                        return event
+                    if isinstance(event, stream.TextDelta) and out:
+                        waiting.close()
+                        print(printable(event.text), end="", file=out, flush=True)
+                        in_line = not event.text.endswith("\n")
+                    elif line := _describe(event):
+                        waiting.close()
+                        end_line()
+                        note(line)
+                        waiting.enter_context(spinner("working"))
+        finally:
+            end_line()
+    raise RuntimeError("a turn's stream ended with no reply")
+
+
+def _describe(event: stream.StreamEvent) -> str:
+    match event:
+        case stream.ToolCalled():
+            given = (f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in event.arguments.items())
+            return "  -> " + one_line(f"{event.tool}({', '.join(given)})")
+        case stream.ToolResult():
+            return f"  <- {one_line(event.text)}"
+        case stream.AttemptDiscarded():
+            return f"  (attempt discarded: {event.cause.replace('_', ' ')})"
+        case stream.Compacting():
+            return "  (summarising earlier messages to make room)"
+    return ""

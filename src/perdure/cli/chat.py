@@ -1,0 +1,187 @@
+"""`perdure chat`."""
+
+import asyncio
+import contextlib
+import json
+import signal
+import sys
+from collections.abc import Coroutine
+from typing import Any, TextIO
+
+import click
+
+from perdure.agent.agent import Agent
+from perdure.agent.history import read_history
+from perdure.agent.inputs import checked_id, checked_user, new_thread_id
+from perdure.agent.thread import require_agent
+from perdure.cli.activity import show, spinner
+from perdure.cli.options import agent_options, user_option
+from perdure.cli.output import note, one_line, report
+from perdure.cli.signals import handling, run_command
+from perdure.components.memory.book import list_memories
+from perdure.core.log import THREAD
+from perdure.errors import InputError, NotFound, TurnFailed
+from perdure.runtime import turns
+from perdure.runtime.engine import Engine
+from perdure.runtime.workers import in_thread
+
+HELP = """\
+/new      start another thread
+/retry    try a failed turn again
+/memory   list what is remembered about you
+/exit     leave (or Ctrl-D). Ctrl-C stops a turn and keeps the thread."""
+SHOWN_MESSAGES = 6
+LEAVING_S = 300.0  # for follow-up work; the person can skip it
+
+
+@click.command()
+@click.option("--thread", metavar="ID", help="Default: one that was cut short, or else a new one.")
+@agent_options
+@user_option
+def chat(agent: Agent[Any], out: TextIO, thread: str | None, user: str | None) -> None:
+    """Talk to an agent."""
+
+    async def talk() -> bool:
+        async with agent._settling(user), agent._blueprint.engine() as engine:
+            await engine.resolve_models()
+            return await _Chat(agent, engine, checked_user(user), out).run(thread)
+
+    if not run_command(talk()):
+        raise click.exceptions.Exit(1)
+
+
+class _Chat:
+    def __init__(self, agent: Agent[Any], engine: Engine, user: str, out: TextIO) -> None:
+        self._agent = agent
+        self._engine = engine
+        self._user = user
+        self._out = out
+        self._thread = ""
+        self._known: set[str] = set()  # memories that need no announcing
+        self._failed = False
+        self._prompt: Any = None
+        if sys.stdin.isatty() and out.isatty():
+            from prompt_toolkit import PromptSession
+            from prompt_toolkit.output import create_output
+
+            self._prompt = PromptSession("> ", output=create_output(out))
+
+    async def run(self, thread: str | None) -> bool:
+        """Returns False if the last turn failed."""
+        self._known = {memory.id for memory in await list_memories(self._engine.store, self._user)}
+        note(f"{self._agent._blueprint.models[0].label}. /help lists the commands.")
+        await self._open(
+            await self._cut_short() if thread is None else checked_id(thread, "thread")
+        )
+        while (line := await self._read()) not in (None, "/exit", "/quit"):
+            if line == "/new":
+                await self._finish_follow_ups()
+                await self._open(None)
+            elif line == "/retry" and self._failed:
+                await self._continue()
+            elif line == "/memory":
+                memories = await list_memories(self._engine.store, self._user)
+                note("\n".join(f"{m.kind}: {m.text}" for m in memories) or "Nothing yet.")
+            elif line and line[0] == "/" and line[1:].isalpha():
+                note(HELP)
+            elif line:
+                await self._turn(line, None)
+        await self._finish_follow_ups()
+        return not self._failed
+
+    async def _cut_short(self) -> str | None:
+        owed = await self._engine.store.owed(self._agent.name, 2**62, owner=self._user)
+        left = [log for log in owed if log.status == "running" and not log.leased]
+        return max(left, key=lambda log: log.updated_ms).name if left else None
+
+    async def _open(self, thread: str | None) -> None:
+        self._thread, self._failed = thread or new_thread_id(), False
+        note(f"thread: {self._thread}")
+        log = await self._engine.store.find_log(THREAD, self._user, self._thread)
+        if log is None:
+            return
+        history = await read_history(self._engine.store, require_agent(log, self._agent.name))
+        said = [message for message in history if message.role != "tool" and message.text]
+        for message in said:
+            if self._prompt and message.role == "user":
+                self._prompt.history.append_string(message.text)
+        for message in said[-SHOWN_MESSAGES:]:
+            note(("> " if message.role == "user" else "") + one_line(message.text, 300))
+        if log.status == "running":
+            note("(finishing the turn that was cut short)")
+            await self._continue()
+        elif log.status == "failed":
+            self._failed = True
+            note("The last turn failed. /retry tries it again.")
+
+    async def _continue(self) -> None:
+        log = await self._engine.store.find_log(THREAD, self._user, self._thread)
+        unfinished = (await turns.peek(self._engine, log)).unfinished() if log else {}
+        for message in unfinished.values():
+            await self._turn(message.text, message.id, json.loads(message.context))
+
+    async def _turn(self, text: str, message_id: str | None, context: Any = None) -> None:
+        thread = self._agent.thread(self._thread, self._user)
+        events = self._agent.stream(
+            text, thread=thread.id, user=thread.user, message_id=message_id, context=context
+        )
+        self._failed = False
+        try:
+            if not await _unless_interrupted(show(events, self._out, ready=True)):
+                with contextlib.suppress(NotFound):  # it was stopped before it was stored
+                    await thread.cancel()
+                note("(stopped)")
+        except TurnFailed as failure:
+            self._failed = True
+            failure.add_note("/retry tries it again.")
+            report(failure)
+        except InputError as refusal:
+            report(refusal)
+        await self._announce_memories()
+
+    async def _finish_follow_ups(self) -> None:
+        with spinner("updating memory (Ctrl-C leaves it for later)"):
+            await _unless_interrupted(self._engine.settle(LEAVING_S, self._user))
+        await self._announce_memories()
+
+    async def _announce_memories(self) -> None:
+        for memory in await list_memories(self._engine.store, self._user):
+            if memory.id not in self._known:
+                self._known.add(memory.id)
+                note(f"  (remembered: {memory.text})")
+
+    async def _read(self) -> str | None:
+        if self._prompt is None:
+            line = await in_thread(_read_line)
+            if line.strip():
+                note(f"> {line.strip()}")
+            return line.strip() if line else None
+        try:
+            return str(await self._prompt.prompt_async(handle_sigint=False)).strip()
+        except KeyboardInterrupt:
+            return ""
+        except EOFError:
+            return None
+
+
+def _read_line() -> str:
+    # Unbuffered: a thread left waiting on sys.stdin's lock would abort the interpreter at exit.
+    with open(sys.stdin.fileno(), "rb", buffering=0, closefd=False) as raw:
+        return raw.readline().decode("utf-8-sig", "replace")
+
+
+async def _unless_interrupted(work: Coroutine[Any, Any, object]) -> bool:
+    """Returns False if Ctrl-C stopped the work."""
+    task, pressed = asyncio.ensure_future(work), []
+
+    def stop(number: int) -> None:
+        pressed.append(number)
+        task.cancel()
+
+    try:
+        with handling((signal.SIGINT,), stop):
+            await task
+    except asyncio.CancelledError:
+        if not pressed:
+            raise
+    return not pressed

@@ -1,0 +1,124 @@
+"""Options that several commands share, and the store and agent that they name."""
+
+import contextlib
+import functools
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from perdure.errors import ConfigError, NotFound, PerdureError
+from perdure.store.contract import Store
+from perdure.store.location import locate, open_store
+
+if TYPE_CHECKING:
+    from perdure.agent.agent import Agent
+
+store_option = click.option(
+    "--store", metavar="PATH", help="The store. Default: PERDURE_STORE, else .perdure/perdure.db."
+)
+user_option = click.option("--user", metavar="USER", help="Whose data. Default: local.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
+
+_AGENT_OPTIONS = (
+    click.option("--agent", metavar="MODULE:ATTRIBUTE", help="The agent to run."),
+    click.option(
+        "--model", metavar="PROVIDER:NAME", help="Or a plain one. Default: PERDURE_MODEL."
+    ),
+    click.option("--base-url", metavar="URL", help="Where that model is served."),
+    click.option("--context-window", type=click.IntRange(1), metavar="N", help="Its window."),
+    store_option,
+)
+
+
+def agent_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Give a command `agent`, built from the options, and `out`, the real standard output."""
+
+    @functools.wraps(command)
+    def with_agent(
+        agent: str | None,
+        model: str | None,
+        base_url: str | None,
+        context_window: int | None,
+        store: str | None,
+        **rest: Any,
+    ) -> None:
+        out = sys.stdout
+        with contextlib.redirect_stdout(sys.stderr):  # what a user's code prints is not our data
+            if agent is None:
+                loaded = _plain_agent(model, base_url, context_window)
+            elif model or base_url or context_window:
+                raise click.UsageError(
+                    "--agent brings its own model. Leave the model's options out."
+                )
+            else:
+                loaded = _import_agent(agent)
+            if store is not None:
+                loaded._blueprint.store = locate(store)
+            command(agent=loaded, out=out, **rest)
+
+    for option in reversed(_AGENT_OPTIONS):
+        with_agent = option(with_agent)  # type: ignore[assignment]
+    return with_agent
+
+
+@contextlib.asynccontextmanager
+async def opened(location: str | None, *, create: bool = False) -> AsyncIterator[Store]:
+    store = await open_store(locate(location), create=create)
+    try:
+        yield store
+    finally:
+        await store.close()
+
+
+async def rows_of(location: str | None, read: Callable[[Store], Any]) -> list[Any]:
+    """What `read` finds. A store that does not exist yet holds nothing."""
+    with contextlib.suppress(NotFound):
+        async with opened(location) as store:
+            return list(await read(store))
+    return []
+
+
+def _plain_agent(name: str | None, base_url: str | None, window: int | None) -> "Agent[Any]":
+    from perdure import Agent, Model
+    from perdure.components import Memory
+
+    name = name or os.environ.get("PERDURE_MODEL")
+    if not name:
+        raise click.UsageError(
+            "Name an agent with --agent module:attribute, or a model with --model or "
+            "PERDURE_MODEL. --model local:default needs no key."
+        )
+    return Agent(Model(name, base_url=base_url, context_window=window), components=[Memory()])
+
+
+def _import_agent(reference: str) -> "Agent[Any]":
+    from perdure import Agent
+
+    path, _, attribute = reference.rpartition(":")
+    module = path.removesuffix(".py").removeprefix("./").replace("/", ".").replace("\\", ".")
+    if not (attribute and module) or module.startswith("."):
+        raise click.UsageError(f"Write --agent as module:attribute, not {reference!r}.")
+    sys.path.insert(0, str(Path.cwd()))
+    try:
+        found = getattr(importlib.import_module(module), attribute, None)
+    except PerdureError:
+        raise
+    except Exception as error:
+        if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+            raise click.UsageError(
+                f"There is no module {module!r} in the working folder or on PYTHONPATH."
+            ) from None
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}:{frame.lineno})"
+        raise ConfigError(
+            f"Importing {module!r} raised {type(error).__name__}: {error}{place}. Fix that module."
+        ) from error
+    if not isinstance(found, Agent):
+        raise click.UsageError(f"{module!r} has no Agent named {attribute!r}.")
+    return found

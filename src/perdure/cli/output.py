@@ -1,0 +1,52 @@
+"""Printing. Text from people, models and tools never reaches a terminal as control codes."""
+
+import json
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from typing import Any, TextIO
+
+import click
+import msgspec
+
+from perdure.errors import PerdureError
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    return _CONTROL.sub("\ufffd", text.replace("\r\n", "\n"))
+
+
+def one_line(text: str, width: int = 100) -> str:
+    line = " ".join(text[: 20 * width].split())
+    return printable(line if len(line) <= width else f"{line[: width - 3]}...")
+
+
+def note(text: str) -> None:
+    """Say something on standard error, which is never part of a command's data."""
+    click.secho(printable(text), err=True, dim=True)
+
+
+def report(error: PerdureError) -> None:
+    lines = [f"Error: {error}", *getattr(error, "__notes__", ())]
+    click.secho(printable("\n".join(lines)), err=True, fg="red")
+
+
+def print_json(row: Any, file: TextIO | None = None) -> None:
+    print(json.dumps(msgspec.to_builtins(row), ensure_ascii=False), file=file, flush=True)
+
+
+def local_time(at: datetime) -> str:
+    return at.astimezone().strftime("%Y-%m-%d %H:%M:%S")
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    from rich.cells import cell_len
+
+    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    for line in lines:
+        padded = (c + " " * (w - cell_len(c)) for c, w in zip(line, widths, strict=True))
+        sys.stdout.write("  ".join(padded).rstrip() + "\n")

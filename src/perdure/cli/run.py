@@ -1,0 +1,128 @@
+"""`perdure run` and `perdure resume`."""
+
+import asyncio
+import contextlib
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+import click
+from msgspec.structs import asdict
+
+from perdure.agent.agent import Agent
+from perdure.agent.inputs import new_thread_id
+from perdure.agent.reply import Reply
+from perdure.cli.activity import show
+from perdure.cli.options import agent_options, json_option, user_option
+from perdure.cli.output import note, print_json, printable, report
+from perdure.cli.signals import run_command
+from perdure.errors import PerdureError, TurnFailed
+from perdure.store.contract import now_ms
+
+
+@click.command()
+@click.argument("message")
+@click.option("--thread", metavar="ID", help="Continue this thread, or start it.")
+@click.option("--message-id", metavar="ID", help="Sending it again continues or returns its turn.")
+@agent_options
+@user_option
+@json_option
+def run(
+    agent: Agent[Any],
+    out: TextIO,
+    message: str,
+    thread: str | None,
+    message_id: str | None,
+    user: str | None,
+    as_json: bool,
+) -> None:
+    """Answer one message. A MESSAGE of - is read from standard input."""
+    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if message == "-" else message
+    name = new_thread_id() if thread is None else thread
+    live = out.isatty() and not as_json
+
+    async def answer() -> None:
+        if thread is None:
+            note(f"thread: {name}")
+        async with agent._settling(user):
+            with _resumable(name, user):
+                events = agent.stream(text, thread=name, user=user, message_id=message_id)
+                reply = await show(events, out if live else None, ready=False)
+            _print_reply(reply, None if live else out, as_json)
+
+    run_command(answer())
+
+
+@click.command()
+@click.argument("thread", required=False)
+@agent_options
+@user_option
+@json_option
+def resume(
+    agent: Agent[Any], out: TextIO, thread: str | None, user: str | None, as_json: bool
+) -> None:
+    """Finish a thread's turn, or retry it if it failed.
+
+    With no THREAD, finish all the work that this agent owes, to every user or to --user.
+    """
+
+    async def finish(name: str, owner: str | None) -> None:
+        async with agent._settling(owner):
+            with _resumable(name, owner):
+                reply = await agent.resume(name, user=owner)
+            _print_reply(reply, out, as_json)
+
+    async def finish_all() -> bool:
+        async with agent._blueprint.engine() as engine:
+            owed = await engine.store.owed(agent.name, now_ms(), owner=user)
+            succeeded = True
+            for log in owed:
+                note(f"thread: {log.name}" + (" (running elsewhere)" if log.leased else ""))
+                try:
+                    if log.status == "running" and not log.leased:
+                        await finish(log.name, log.owner)
+                    elif not log.leased:
+                        await engine.follow_up(log)
+                except PerdureError as error:
+                    report(error)
+                    succeeded = False
+        if not owed:
+            note("No work is owed.")
+        return succeeded
+
+    store = agent._blueprint.store
+    if thread is not None:
+        run_command(finish(thread, user))
+    elif isinstance(store, Path) and not store.exists():
+        note("No work is owed.")
+    elif not run_command(finish_all()):
+        raise click.exceptions.Exit(1)
+
+
+@contextlib.contextmanager
+def _resumable(thread: str, user: str | None) -> Iterator[None]:
+    command = shlex.join(["perdure", "resume", thread, *(["--user", user] if user else [])])
+    try:
+        yield
+    except TurnFailed as failure:
+        if failure.cause != "turn_closed":
+            failure.add_note(f"Nothing is lost: `{command}`, with the same options, tries again.")
+        raise
+    except asyncio.CancelledError:
+        note(f"Stopped. `{command}`, with the same options, finishes the turn.")
+        raise
+
+
+def _print_reply(reply: Reply[Any], out: TextIO | None, as_json: bool) -> None:
+    output = reply.output if reply.status == "completed" else None
+    if as_json:
+        row = {"thread": reply.thread, "message_id": reply.message_id, "status": reply.status}
+        print_json(row | {"output": output, "usage": asdict(reply.usage)}, out)
+    elif out and output is not None:
+        print(printable(output) if out.isatty() else output, file=out, flush=True)
+    if reply.truncated:
+        note("The answer was cut off at the model's limit. Raise max_output for longer ones.")
+    if reply.status == "cancelled":
+        raise PerdureError("The turn was cancelled, so it has no answer. Send a new message.")

@@ -1,0 +1,54 @@
+"""Running a command so that Ctrl-C and SIGTERM are orderly stops."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable, Coroutine, Iterator
+from typing import Any, TypeVar
+
+import click
+
+T = TypeVar("T")
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def run_command(work: Coroutine[Any, Any, T]) -> T:
+    """The first signal cancels `work` and waits for it. A second ends the process at once."""
+    received: list[int] = []
+
+    async def guarded() -> T:
+        task = asyncio.ensure_future(work)
+
+        def stop(number: int) -> None:
+            if received:
+                os._exit(128 + number)
+            received.append(number)
+            task.cancel()
+
+        with handling(_SIGNALS, stop):
+            return await task
+
+    try:
+        return asyncio.run(guarded())
+    except asyncio.CancelledError:
+        if not received:
+            raise
+        raise click.exceptions.Exit(128 + received[0]) from None
+
+
+@contextlib.contextmanager
+def handling(numbers: tuple[int, ...], handler: Callable[[int], None]) -> Iterator[None]:
+    """Call `handler` on the running loop. `loop.add_signal_handler` is missing on Windows."""
+    loop = asyncio.get_running_loop()
+
+    def forward(number: int, frame: object) -> None:
+        loop.call_soon_threadsafe(handler, number)
+
+    before = {number: signal.signal(number, forward) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, previous in before.items():
+            signal.signal(number, previous)

@@ -1,0 +1,44 @@
+"""`perdure verify`."""
+
+import sys
+
+import click
+import msgspec
+from rich.console import Console
+from rich.progress import Progress
+
+import perdure.agent.agent  # noqa: F401  (registers the events of every built-in component)
+from perdure.cli.options import json_option, opened, store_option
+from perdure.cli.output import print_json, printable
+from perdure.cli.signals import run_command
+from perdure.runtime import verify as checks
+
+
+@click.command()
+@store_option
+@json_option
+def verify(store: str | None, as_json: bool) -> None:
+    """Check the store: positions, keys, objects, and every request against its hash."""
+
+    async def check() -> checks.Report:
+        console = Console(file=sys.stderr)
+        with Progress(console=console, transient=True, disable=not console.is_terminal) as bar:
+            task = bar.add_task("Checking", total=None)
+            async with opened(store) as source:
+                return await checks.verify(
+                    source, lambda done, total: bar.update(task, completed=done, total=total)
+                )
+
+    report = run_command(check())
+    if as_json:
+        print_json({"ok": not report.faults, **msgspec.to_builtins(report)})
+    else:
+        for fault in report.faults:
+            print(printable(fault))
+        verdict = f"{len(report.faults)} fault(s)" if report.faults else "No faults"
+        print(
+            f"{verdict} in {report.logs:,} logs and {report.events:,} events. "
+            f"{report.requests:,} requests were rebuilt and match their hashes."
+        )
+    if report.faults:
+        raise click.exceptions.Exit(1)

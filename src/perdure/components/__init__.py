@@ -1,0 +1,7 @@
+"""Features that an agent can mount: `Agent(..., components=[Memory()])`."""
+
+from perdure.components.compaction.component import Compaction
+from perdure.components.memory.component import Memory
+from perdure.components.output import Output
+
+__all__ = ["Compaction", "Memory", "Output"]

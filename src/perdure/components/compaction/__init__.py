@@ -1,0 +1,1 @@
+"""Compaction: keeping a conversation inside its window, and destroying nothing."""

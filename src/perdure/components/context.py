@@ -1,0 +1,60 @@
+"""Calling a user's function of the turn's context."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from perdure.core.component import Runtime
+from perdure.core.thread import Turn
+from perdure.errors import ConfigError
+from perdure.runtime.workers import in_thread
+
+
+@dataclass(frozen=True, slots=True)
+class TurnContext:
+    """Given to an `instructions` or `deps` function whose parameter has this type."""
+
+    thread: str
+    user: str
+    context: Any
+
+
+class ContextFunction:
+    """A function, sync or async, of the turn's `context`, of a `TurnContext`, or of nothing."""
+
+    def __init__(self, function: Callable[..., Any], setting: str) -> None:
+        self._function = function
+        self._setting = setting
+        signature = inspect.signature(function)
+        self._takes = next((n for n in (1, 0) if _accepts(signature, n)), None)
+        if self._takes is None:
+            raise ConfigError(f"The {setting} function must take one argument, the turn's context.")
+        first = next(iter(signature.parameters.values()), None)
+        annotation = first and first.annotation
+        self._wants_turn = annotation is TurnContext or str(annotation).endswith("TurnContext")
+
+    async def __call__(self, runtime: Runtime, turn: Turn) -> Any:
+        context = json.loads(turn.message.context)
+        if self._wants_turn:
+            context = TurnContext(runtime.log.name, runtime.log.owner, context)
+        call = functools.partial(self._function, *([context] if self._takes else []))
+        try:
+            value = call() if inspect.iscoroutinefunction(call) else await in_thread(call)
+            return await value if inspect.isawaitable(value) else value
+        except Exception as error:
+            error.add_note(
+                f"It came from the {self._setting} function, which is given the turn's `context`, "
+                "or a TurnContext if its parameter has that type. Fix it, then resume."
+            )
+            raise
+
+
+def _accepts(signature: inspect.Signature, count: int) -> bool:
+    try:
+        signature.bind(*[None] * count)
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,64 @@
+"""The agent's own instructions: fixed text, or a function that is called once per turn."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from msgspec import Struct
+
+from perdure.components.context import ContextFunction
+from perdure.core import events as ev
+from perdure.core.component import Component, Effect, Moment, Runtime, Work
+from perdure.core.event import Event, Record, Source, stored
+from perdure.core.text import clean
+from perdure.core.thread import Thread
+from perdure.errors import ConfigError
+
+
+@stored("InstructionsComputed", ignorable=True)
+class InstructionsComputed(Event, frozen=True):
+    turn: int
+
+
+class _State(Struct):
+    computed_for: int = 0
+
+
+class Instructions(Component[_State]):
+    name = "instructions"
+    State = _State
+
+    def __init__(self, instructions: str | Callable[..., Any]) -> None:
+        if not (isinstance(instructions, str) or callable(instructions)):
+            kind = type(instructions).__name__
+            raise ConfigError(f"instructions must be text or a function, not {kind}.")
+        self._text = clean(instructions) if isinstance(instructions, str) else None
+        self._function = (
+            None if isinstance(instructions, str) else ContextFunction(instructions, "instructions")
+        )
+
+    def fold(self, state: _State, record: Record, thread: Thread) -> None:
+        if type(record.event) is InstructionsComputed:
+            state.computed_for = record.event.turn
+
+    def instructions(self, state: _State, moment: Moment) -> str | None:
+        if self._text is None and self.name not in moment.thread.view.sections:
+            return ""  # sections keep the order in which they were first logged
+        return self._text
+
+    def prepare(self, state: _State, moment: Moment) -> Work:
+        if self._function is None or state.computed_for == moment.turn.id:
+            return ()
+        return [Effect(self.name, partial(self._compute, self._function, moment.thread))]
+
+    async def _compute(
+        self, function: ContextFunction, thread: Thread, runtime: Runtime
+    ) -> Sequence[Event]:
+        turn = thread.open_turn()
+        text = await function(runtime, turn)
+        if not isinstance(text, str):
+            raise TypeError(f"the instructions function returned {type(text).__name__}, not text")
+        if (text := clean(text)) == thread.view.sections.get(self.name):
+            return [InstructionsComputed(turn.id)]
+        sources = (Source(turn.id, turn.id),)
+        return [ev.InstructionsSet(self.name, text, sources=sources), InstructionsComputed(turn.id)]

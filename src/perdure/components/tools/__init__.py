@@ -1,0 +1,1 @@
+"""Tools: plain functions that the model can call."""

@@ -1,0 +1,159 @@
+"""A Python function as a tool."""
+
+import asyncio
+import functools
+import inspect
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar, get_args, overload
+
+from perdure.components.tools.results import ToolError, render
+from perdure.components.tools.signature import Signature
+from perdure.components.tools.slots import Slots
+from perdure.core.component import OnCrash
+from perdure.core.request import ToolSpec
+from perdure.core.text import clean
+from perdure.errors import ConfigError
+from perdure.runtime.workers import in_thread
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+
+@dataclass(frozen=True, slots=True)
+class _Options:
+    name: str | None = None
+    description: str | None = None
+    on_crash: OnCrash = "rerun"
+    timeout_s: float | None = None
+    slots: Slots | None = None
+
+
+@overload
+def tool(function: F, /) -> F: ...
+@overload
+def tool(
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    on_crash: OnCrash = "rerun",
+    timeout: float | None = None,
+    concurrency: int | None = None,
+) -> Callable[[F], F]: ...
+def tool(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    name: str | None = None,
+    description: str | None = None,
+    on_crash: OnCrash = "rerun",
+    timeout: float | None = None,
+    concurrency: int | None = None,
+) -> Any:
+    """Set a tool's options. The result can still be called as the function was.
+
+    `on_crash` is what happens to a call that was started and whose result was never recorded:
+    "rerun" runs it again with the same idempotency key, and "report" tells the model that the
+    outcome is unknown. `timeout` is in seconds. `concurrency` limits calls in the whole process.
+    """
+    if on_crash not in get_args(OnCrash):
+        raise ConfigError(f"on_crash is {on_crash!r}. Choose one of {get_args(OnCrash)}.")
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+        raise ConfigError(f"A tool's timeout is {timeout!r}. Give a number of seconds above 0.")
+    if concurrency is not None and not (isinstance(concurrency, int) and concurrency > 0):
+        raise ConfigError(f"A tool's concurrency is {concurrency!r}. Give a number from 1 up.")
+
+    def decorate(plain: Callable[..., Any]) -> Callable[..., Any]:
+        # A wrapper, so that one function can be two tools and a bound method can be one at all.
+        async def awaiting(*args: Any, **kwargs: Any) -> Any:
+            return await plain(*args, **kwargs)
+
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            return plain(*args, **kwargs)
+
+        wrapper: Any = functools.wraps(plain)(awaiting if _is_async(plain) else blocking)
+        slots = Slots(concurrency) if concurrency else None
+        wrapper._perdure = _Options(name or _name_of(plain), description, on_crash, timeout, slots)
+        return wrapper  # type: ignore[no-any-return]
+
+    return decorate if function is None else decorate(function)
+
+
+class FunctionTool:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        if not callable(function):
+            raise ConfigError(f"A tool must be a function, and {function!r} is not.")
+        options: _Options = getattr(function, "_perdure", _Options())
+        name = options.name or _name_of(function)
+        if not _NAME.fullmatch(name):
+            raise ConfigError(
+                f"{name!r} cannot be a tool's name. Use up to 64 ASCII letters, digits, _ and -, "
+                "for example with @tool(name=...)."
+            )
+        self.signature = Signature(function, name)
+        description = clean(options.description or self.signature.description)
+        self.spec = ToolSpec(name, description, self.signature.parameters)
+        self.on_crash = options.on_crash
+        self.timeout_s = options.timeout_s
+        self.slots = options.slots
+        self._function = function
+        self._is_async = _is_async(function)
+
+    async def invoke(self, args: list[Any], kwargs: dict[str, Any]) -> str:
+        """Call the function, and render its result. Its slot is released when it really ends."""
+        call = functools.partial(self._function, *args, **kwargs)
+        deadline = asyncio.timeout(self.timeout_s)
+        try:
+            async with deadline:
+                return await (self._await(call) if self._is_async else self._in_thread(call))
+        except TimeoutError:
+            if not deadline.expired():
+                raise
+        fate = "was stopped" if self._is_async else "may still be running"
+        raise ToolError(
+            f"The call timed out after {self.timeout_s:g} s and {fate}. "
+            "It may or may not have taken effect."
+        )
+
+    async def _await(self, call: Callable[[], Any]) -> str:
+        try:
+            return render(await call())
+        finally:
+            if self.slots:
+                self.slots.release()
+
+    async def _in_thread(self, call: Callable[[], Any]) -> str:
+        slots, returned = self.slots, []
+
+        def run() -> Any:
+            value = call()
+            return value if inspect.isawaitable(value) else render(value)
+
+        def on_return() -> None:
+            returned.append(True)
+            if slots:
+                slots.overdue.discard(run)
+                slots.release()
+
+        try:
+            value = await in_thread(run, on_return)
+        except asyncio.CancelledError:
+            if slots:
+                slots.overdue.add(run)
+                if returned:
+                    slots.overdue.discard(run)
+            raise
+        # A sync decorator around an async function hands back a coroutine.
+        return value if isinstance(value, str) else render(await value)
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return getattr(function, "__name__", type(function).__name__)

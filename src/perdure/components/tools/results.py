@@ -1,0 +1,50 @@
+"""From whatever a tool returns or raises to text for the model."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from perdure.core.text import clean, clean_json
+
+
+class ToolError(Exception):
+    """Raise it in a tool to tell the model what went wrong, in exactly these words."""
+
+
+def render(value: Any) -> str:
+    """Text stays as it is, and the rest becomes JSON. Raises ToolError if there is no such form."""
+    if isinstance(value, str):
+        return clean(str.__str__(value))
+    if isinstance(value, bytes | bytearray):
+        return _bytes(value)
+    from pydantic_core import PydanticSerializationError, to_json
+
+    try:
+        plain = clean_json(list(value) if isinstance(value, Iterator) else value)
+        return to_json(plain, inf_nan_mode="strings", fallback=_listed).decode()
+    except (PydanticSerializationError, ValueError, TypeError, RecursionError) as error:
+        raise ToolError(
+            f"The tool ran, but its result ({type(value).__name__}) has no JSON form: {error}"
+        ) from None
+
+
+def describe(error: BaseException) -> str:
+    try:
+        message = str(error)
+    except Exception:
+        message = "(its message cannot be printed)"
+    if isinstance(error, ToolError):
+        return clean(message)
+    return clean(f"{type(error).__name__}: {message}" if message else type(error).__name__)
+
+
+def _bytes(data: bytes | bytearray) -> str:
+    try:
+        return clean(data.decode())
+    except UnicodeDecodeError:
+        return f"[{len(data):,} bytes of binary data, starting with {data[:16].hex(' ')}]"
+
+
+def _listed(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy's arrays and scalars
+        return value.tolist()
+    raise TypeError(f"{type(value).__name__} is not a JSON type")

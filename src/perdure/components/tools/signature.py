@@ -1,0 +1,167 @@
+"""From a function's type hints and docstring to a tool's specification and argument check."""
+
+import functools
+import inspect
+import json
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any, get_args, get_type_hints
+
+from perdure.core.text import clean
+from perdure.errors import ConfigError
+
+MAX_ERRORS = 10
+
+_NESTED = ("items", "additionalProperties", "not", "propertyNames", "contains")
+_LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
+_NAMED = ("properties", "$defs", "patternProperties")
+
+
+@dataclass(frozen=True, slots=True)
+class ToolContext:
+    """Given to a tool's parameter of this type, which the model does not see.
+
+    `idempotency_key` is the same every time that one call runs, and differs between calls.
+    """
+
+    idempotency_key: str
+    thread: str
+    user: str
+    context: Any
+    deps: Any
+
+
+class BadArguments(Exception):
+    """What is wrong with a call, for the model to read."""
+
+
+class Signature:
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        import docstring_parser
+        import pydantic
+
+        target = _documented(function)
+        docstring = docstring_parser.parse(inspect.getdoc(target) or "")
+        notes = {param.arg_name: param.description for param in docstring.params}
+        self.description = clean((docstring.description or "").strip())
+        self.context_names: list[str] = []
+        self._positional: list[str] = []
+        self._names: dict[str, str] = {}  # a field of the model, to the parameter
+        self._defaulted: dict[str, Any] = {}
+        fields: dict[str, Any] = {}
+        bound = function.keywords if isinstance(function, functools.partial) else {}
+        for parameter in inspect.signature(function).parameters.values():
+            if parameter.name in bound:
+                continue
+            hint = _hint(target, parameter, name)
+            if parameter.kind is parameter.POSITIONAL_ONLY:
+                self._positional.append(parameter.name)
+            if hint is ToolContext or ToolContext in get_args(hint):
+                self.context_names.append(parameter.name)
+                continue
+            # Fields get neutral names: a parameter may be called `schema`, `json` or `_x`.
+            key = f"p{len(fields)}"
+            self._names[key] = parameter.name
+            note = notes.get(parameter.name)
+            described = pydantic.Field(description=note) if note else None
+            named = pydantic.Field(validation_alias=parameter.name)
+            own = get_args(hint)[1:] if hasattr(hint, "__metadata__") else ()
+            bare = get_args(hint)[0] if own else hint
+            default = ... if parameter.default is parameter.empty else parameter.default
+            fields[key] = (Annotated[(bare, described, *own, named)], default)
+            if default is not ... and not isinstance(default, pydantic.fields.FieldInfo):
+                self._defaulted[key] = default
+        self._model, schema = _build(name, fields, self._names)
+        self.parameters = json.dumps(_untitled(schema), separators=(",", ":"))
+
+    def bind(self, arguments: str, context: ToolContext | None) -> tuple[list[Any], dict[str, Any]]:
+        """Validate a call's arguments, and arrange them for the function."""
+        try:
+            model = self._model.model_validate_json(arguments)
+        except ValueError as error:
+            raise BadArguments(_describe(error)) from None
+        values = {name: getattr(model, key) for key, name in self._names.items()}
+        for key, default in self._defaulted.items():
+            if key not in model.model_fields_set:
+                values[self._names[key]] = default  # the very object, which pydantic would copy
+        values |= dict.fromkeys(self.context_names, context)
+        return [values.pop(name) for name in self._positional], values
+
+
+def _documented(function: Callable[..., Any]) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    if inspect.isclass(function):
+        return function.__init__
+    return inspect.unwrap(function) if inspect.isroutine(function) else type(function).__call__
+
+
+def _hint(target: Any, parameter: inspect.Parameter, tool: str) -> Any:
+    where = f"The parameter {parameter.name!r} of the tool {tool!r}"
+    if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+        raise ConfigError(f"{where} takes any arguments. Name each one, with its type.")
+    if parameter.annotation is parameter.empty:
+        raise ConfigError(f"{where} has no type. Add one, such as `{parameter.name}: str`.")
+
+    def holder() -> None: ...
+
+    holder.__annotations__ = {"hint": parameter.annotation}  # the return type need not resolve
+    try:
+        return get_type_hints(holder, getattr(target, "__globals__", {}), include_extras=True)[
+            "hint"
+        ]
+    except (NameError, TypeError, SyntaxError, AttributeError) as error:
+        raise ConfigError(
+            f"{where} has a type that cannot be found ({error}). Import or define it at the top "
+            "level of the module."
+        ) from None
+
+
+def _build(tool: str, fields: dict[str, Any], names: dict[str, str]) -> tuple[Any, Any]:
+    import pydantic
+
+    def build(chosen: dict[str, Any]) -> tuple[Any, Any]:
+        config = pydantic.ConfigDict(extra="forbid")
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", pydantic.json_schema.PydanticJsonSchemaWarning)
+            model = pydantic.create_model(tool, __config__=config, **chosen)
+            return model, model.model_json_schema()
+
+    try:
+        return build(fields)
+    except (pydantic.PydanticUserError, TypeError):
+        for key, field in fields.items():
+            try:
+                build({key: field})
+            except (pydantic.PydanticUserError, TypeError) as error:
+                raise ConfigError(
+                    f"The parameter {names[key]!r} of the tool {tool!r} has a type that a model "
+                    "cannot write as JSON. Use a plain type, a dataclass or a Pydantic model, or "
+                    f"pass the object as deps and take a ToolContext. ({str(error).split('. ')[0]})"
+                ) from None
+        raise
+
+
+def _untitled(schema: Any) -> Any:
+    """Drop the titles that pydantic makes from names. They cost tokens and say nothing."""
+    if not isinstance(schema, dict):
+        return schema
+    result = {key: value for key, value in schema.items() if key != "title"}
+    for key, value in result.items():
+        if key in _NESTED:
+            result[key] = _untitled(value)
+        elif key in _LISTED:
+            result[key] = [_untitled(item) for item in value]
+        elif key in _NAMED:
+            result[key] = {name: _untitled(item) for name, item in value.items()}
+    return result
+
+
+def _describe(error: Any) -> str:
+    if not hasattr(error, "errors"):
+        return str(error)
+    problems = error.errors(include_url=False, include_input=False)
+    lines = [f"{'.'.join(map(str, p['loc'])) or 'arguments'}: {p['msg']}" for p in problems]
+    more = [f"and {len(lines) - MAX_ERRORS} more"] if len(lines) > MAX_ERRORS else []
+    return "; ".join([*lines[:MAX_ERRORS], *more])

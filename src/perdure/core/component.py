@@ -1,0 +1,142 @@
+"""The contract between the core and a feature.
+
+A component is a pure fold, what it contributes to the view, and effects. Its hooks are pure: they
+look at a `Moment` and return the work that is owed. Work is an event, which is recorded as it is,
+or an `Effect`, which the runtime runs. Hooks are asked again after every change, so a hook goes on
+returning an effect until that effect's result is in the log. That is all there is to recovery.
+"""
+
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+
+from msgspec import Struct
+
+from perdure.core import events as ev
+from perdure.core.event import Event, Record
+from perdure.core.limits import Limits
+from perdure.core.log import LogInfo, Logs
+from perdure.core.request import ModelInfo, ToolSpec
+from perdure.core.thread import Thread, Turn
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+OnCrash = Literal["rerun", "report"]
+
+
+class Runtime(Protocol):
+    """What an effect may do. Whatever it reads must be logged before the model sees it."""
+
+    @property
+    def log(self) -> LogInfo:
+        """The thread's own log, as it stood when the runner took it."""
+
+    @property
+    def logs(self) -> Logs: ...
+
+    async def record(self, *events: Event) -> None:
+        """Commit events to the thread before the effect goes on."""
+
+    def models(self, component: str) -> Sequence[ModelInfo]:
+        """A component's own models, or else the agent's, in the order to try them."""
+
+    async def call_model(
+        self, opened: ev.SideCallOpened, models: Sequence[ModelInfo]
+    ) -> ev.ModelReplied | ev.SideCallAbandoned:
+        """Make a side call, or return the outcome already recorded under its key."""
+
+    async def once(self, name: str, make: Callable[[], Awaitable[T]]) -> T:
+        """A value that is made once per turn in this process, and never stored."""
+
+    async def finish_follow_ups(self, timeout_s: float) -> None:
+        """Wait for the follow-up work that this agent owes in the user's threads."""
+
+
+class Effect(Struct, frozen=True):
+    """Work with I/O. It runs at least once, and one `key` never runs twice at the same time."""
+
+    key: str
+    run: Callable[[Runtime], Awaitable[Sequence[Event]]]
+    marks: Sequence[Event] = ()  # committed before it starts
+    interrupted: Sequence[Event] = ()  # committed if an orderly stop cuts it short
+
+
+Work = Sequence[Event | Effect]
+
+
+class Tool(Protocol):
+    """Something that the model can call."""
+
+    @property
+    def spec(self) -> ToolSpec: ...
+
+
+class ModelChoice(Protocol):
+    """A model as a component names it. The runtime resolves it."""
+
+    @property
+    def label(self) -> str: ...
+
+
+class Moment(Struct):
+    """All that a decision may depend on."""
+
+    thread: Thread
+    limits: Limits
+    models: Sequence[ModelInfo]  # the agent's: the default, then the fallbacks
+    tools: Mapping[str, Tool]  # of every mounted component
+    now_ms: int
+    running: Collection[str]  # keys of the turn's effects in flight in this process
+    admit: float  # the last message that this runner may start a turn for
+
+    @property
+    def turn(self) -> Turn:
+        return self.thread.open_turn()
+
+    def usable_models(self) -> Sequence[ModelInfo]:
+        """The models left to the open turn; the first is the active one."""
+        turn = self.thread.active
+        if turn is None or not (turn.message.model or turn.attempts.spent):
+            return self.models
+        ordered = sorted(self.models, key=lambda model: model.id != turn.message.model)
+        return [model for model in ordered if model.id not in turn.attempts.spent]
+
+
+class Component(Generic[S]):
+    """A feature. `S` is its state in one thread: a mutable Struct, or None if it keeps none."""
+
+    name: ClassVar[str]
+    version: ClassVar[int] = 1
+    """Raise it when the fold changes, so that snapshots of the old one are not used."""
+    role: ClassVar[Literal["output", "cuts"] | None] = None
+    """An agent has exactly one output strategy, and at most one owner of the view's cuts."""
+    State: ClassVar[type[Any]] = type(None)
+
+    tools: Sequence[Tool] = ()
+    models: Sequence[ModelChoice] = ()
+
+    def check(self, models: Sequence[ModelInfo], own: Sequence[ModelInfo]) -> None:
+        """Raise ConfigError if the settings do not suit the agent's models, or its own."""
+
+    def fold(self, state: S, record: Record, thread: Thread) -> None:
+        """Update `state`. The thread has already folded the record."""
+
+    def instructions(self, state: S, moment: Moment) -> str | None:
+        """This component's section of the instructions. None leaves it as logged."""
+        return None
+
+    def offered(self, state: S, moment: Moment) -> Sequence[Tool]:
+        """Those of `tools` that the model is told of now."""
+        return self.tools
+
+    def prepare(self, state: S, moment: Moment) -> Work:
+        """Work that the next request must wait for."""
+        return ()
+
+    def respond(self, state: S, moment: Moment) -> Work:
+        """Work on a reply that has open calls, or that may be the answer."""
+        return ()
+
+    def follow_up(self, state: S, moment: Moment) -> Sequence[Effect]:
+        """Work that no turn waits for, and that never changes the thread's status."""
+        return ()

@@ -1,0 +1,131 @@
+"""What an event is, and its stored form.
+
+Fields typed `Content[...]` hold what came from people, models and tools. They are stored apart
+from the rest, the control fields, and each has a default that is a valid stub: an event whose
+content was erased still decodes and folds. No decision may rest on content alone.
+
+A field at its default is not stored, so a default never changes. To change a default or the
+meaning of a field, raise the event's version and write `upgrade`.
+"""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar, get_args, get_type_hints
+
+import msgspec
+from msgspec import Struct
+
+from perdure.errors import ConfigError
+
+ERASED = "[erased]"
+
+_T = TypeVar("_T")
+_E = TypeVar("_E", bound="type[Event]")
+_CONTENT = object()
+Content = Annotated[_T, _CONTENT]
+
+
+class Source(Struct, frozen=True, array_like=True):
+    """Positions `first` to `last` of a log. An empty `log` means the event's own."""
+
+    first: int
+    last: int
+    log: str = ""
+
+
+class Event(Struct, frozen=True, kw_only=True):
+    """Something that happened. `sources` names the events that its content derives from."""
+
+    sources: tuple[Source, ...] = ()
+
+    type: ClassVar[str]
+    version: ClassVar[int]
+    ignorable: ClassVar[bool]
+
+    def key(self) -> str | None:
+        """A key is recorded once per log."""
+        return None
+
+    def objects(self) -> tuple[str, ...]:
+        """The hashes of the stored objects that this event names."""
+        return ()
+
+    @classmethod
+    def upgrade(cls, version: int, fields: dict[str, Any]) -> dict[str, Any]:
+        """Turn the fields of an older version into those of the current one."""
+        return fields
+
+
+class Unknown(Event, frozen=True):
+    """An event of a type or version that this program does not have."""
+
+    name: str
+    skippable: bool
+
+
+class Record(Struct, frozen=True):
+    """An event at its position in a log. Positions start at 1."""
+
+    seq: int
+    at_ms: int
+    event: Event
+
+
+_TYPES: dict[str, type[Event]] = {}
+
+
+def stored(name: str, *, version: int = 1, ignorable: bool = False) -> Callable[[_E], _E]:
+    """Name an event type. A thread can run without knowing its `ignorable` events."""
+
+    def register(cls: _E) -> _E:
+        if _TYPES.setdefault(name, cls).__qualname__ != cls.__qualname__:
+            raise ConfigError(f"Two event types are named {name!r}. Rename {cls.__qualname__}.")
+        _TYPES[name] = cls
+        cls.type, cls.version, cls.ignorable = name, version, ignorable
+        return cls
+
+    return register
+
+
+class _Layout(NamedTuple):
+    control: tuple[tuple[str, object], ...]  # (field, default)
+    content: tuple[tuple[str, object], ...]
+    decode: Callable[[bytes], Event]
+
+
+@cache
+def _layout(cls: type[Event]) -> _Layout:
+    hints = get_type_hints(cls, include_extras=True)
+    control: list[tuple[str, object]] = []
+    content: list[tuple[str, object]] = []
+    for field in msgspec.structs.fields(cls):
+        if _CONTENT not in get_args(hints[field.name]):
+            control.append((field.name, field.default))
+        elif field.required:
+            raise ConfigError(f"Give {cls.__name__}.{field.name} a default, to stand in if erased.")
+        else:
+            content.append((field.name, field.default))
+    return _Layout(tuple(control), tuple(content), msgspec.json.Decoder(cls).decode)
+
+
+def encode(event: Event) -> tuple[bytes, bytes | None]:
+    """An event's control fields and its content, each as a JSON object."""
+    layout = _layout(type(event))
+    control = {k: v for k, default in layout.control if (v := getattr(event, k)) != default}
+    content = {k: v for k, default in layout.content if (v := getattr(event, k)) != default}
+    return msgspec.json.encode(control), msgspec.json.encode(content) if content else None
+
+
+def decode(
+    name: str, version: int, ignorable: bool, control: bytes, content: bytes | None
+) -> Event:
+    """The inverse of `encode`. Raises msgspec.DecodeError if the bytes are damaged."""
+    cls = _TYPES.get(name)
+    if cls is None or version > cls.version:
+        return Unknown(name, ignorable)
+    data = control
+    if content is not None:
+        data = content if control == b"{}" else b",".join((control[:-1], content[1:]))
+    if version < cls.version:
+        data = msgspec.json.encode(cls.upgrade(version, msgspec.json.decode(data)))
+    return _layout(cls).decode(data)

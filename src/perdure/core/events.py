@@ -1,0 +1,248 @@
+"""The events of a thread that the core folds. Components add their own.
+
+A turn is named by the position of its message. `call` is empty for the conversation's own
+requests, and otherwise the key of a side call. `ordinal` counts a thread's requests from 1.
+"""
+
+from typing import Literal
+
+from perdure.core.event import ERASED, Content, Event, stored
+from perdure.core.request import Prompt, Remedy, Settings, ToolCall, ToolSpec
+from perdure.core.usage import Prices, Usage
+
+_NO_USAGE = Usage()
+_ERASED_PROMPT = Prompt(ERASED, ERASED, 1)
+
+
+def message_key(message_id: str) -> str:
+    return f"message:{message_id}"
+
+
+def failure_key(turn: int, epoch: int) -> str:
+    return f"failed:{turn}:{epoch}"
+
+
+def end_key(turn: int) -> str:
+    return f"end:{turn}"
+
+
+def side_key(call: str) -> str:
+    return f"side:{call}"
+
+
+# Input: any process may append these, with no lease.
+
+
+@stored("MessageReceived")
+class MessageReceived(Event, frozen=True):
+    id: str
+    model: str = ""  # the model picked for this turn
+    text: Content[str] = ERASED
+    context: Content[str] = "null"  # JSON
+
+    def key(self) -> str:
+        return message_key(self.id)
+
+
+@stored("TurnResumed")
+class TurnResumed(Event, frozen=True):
+    """Opens `epoch` of a failed turn. It has no effect once that turn is closed."""
+
+    turn: int
+    epoch: int
+
+    def key(self) -> str:
+        return f"resumed:{self.turn}:{self.epoch}"
+
+
+@stored("CancelRequested")
+class CancelRequested(Event, frozen=True):
+    turn: int
+
+    def key(self) -> str:
+        return f"cancel:{self.turn}"
+
+
+# Turns
+
+
+@stored("TurnStarted")
+class TurnStarted(Event, frozen=True):
+    turn: int
+
+
+@stored("TurnFailed")
+class TurnFailed(Event, frozen=True):
+    turn: int
+    epoch: int
+    cause: str
+    detail: Content[str] = ERASED
+
+    def key(self) -> str:
+        return failure_key(self.turn, self.epoch)
+
+
+@stored("TurnEnded")
+class TurnEnded(Event, frozen=True):
+    """`closed` is a failed turn that a later message put aside."""
+
+    turn: int
+    status: Literal["completed", "cancelled", "closed"]
+    usage: Usage = _NO_USAGE
+    answer: int = 0  # the position of the reply that answered
+
+    def key(self) -> str:
+        return end_key(self.turn)
+
+
+# What requests are built from, logged when it changes
+
+
+@stored("InstructionsSet")
+class InstructionsSet(Event, frozen=True):
+    section: str  # the name of the component that owns it
+    text: Content[str] = ERASED
+
+
+@stored("ToolsOffered")
+class ToolsOffered(Event, frozen=True):
+    specs: tuple[ToolSpec, ...]
+
+
+@stored("ModelConfigured")
+class ModelConfigured(Event, frozen=True):
+    model: str
+    settings: Settings
+
+
+# The three prompt operations
+
+
+@stored("NoteAdded")
+class NoteAdded(Event, frozen=True):
+    reason: str
+    before: int = 0  # an entry's id; by default the note goes last
+    text: Content[str] = ERASED
+
+
+@stored("EntriesReplaced")
+class EntriesReplaced(Event, frozen=True):
+    reason: str
+    entries: tuple[int, ...]
+    stubs: Content[tuple[str, ...]] = ()
+
+
+@stored("PrefixCut")
+class PrefixCut(Event, frozen=True):
+    """The view becomes: the `pinned` entries, the summary, and all from `keep_from` on."""
+
+    reason: str
+    keep_from: int  # an entry's id, or 0 to keep none
+    pinned: tuple[int, ...] = ()
+    summary: Content[str] = ERASED
+
+
+# Model attempts
+
+
+@stored("ModelCalled")
+class ModelCalled(Event, frozen=True):
+    """The mark before a request, which is built from the log up to the position before it."""
+
+    ordinal: int
+    model: str
+    codec: int  # its version
+    tokens: int  # the estimate
+    call: str = ""
+    turn: int = 0
+    epoch: int = 0
+    retry: int = 0
+    prices: Prices | None = None
+    body_hash: Content[str] = ""
+
+
+@stored("ModelReplied")
+class ModelReplied(Event, frozen=True):
+    ordinal: int
+    usage: Usage
+    call: str = ""
+    call_count: int = 0
+    truncated: bool = False
+    text: Content[str] = ERASED
+    reasoning: Content[str] = ""
+    calls: Content[tuple[ToolCall, ...]] = ()
+
+    def key(self) -> str:
+        return side_key(self.call) if self.call else f"reply:{self.ordinal}"
+
+
+@stored("ModelFailed")
+class ModelFailed(Event, frozen=True):
+    """`then` is what was decided. `partial` is evidence, and never enters the view."""
+
+    ordinal: int
+    cause: str
+    then: Remedy
+    call: str = ""
+    due_ms: int = 0
+    input_tokens: int = 0
+    usage: Usage = _NO_USAGE
+    detail: Content[str] = ERASED
+    partial: Content[str] = ""
+
+    def key(self) -> str:
+        return f"reply:{self.ordinal}"
+
+
+@stored("ModelInterrupted")
+class ModelInterrupted(Event, frozen=True):
+    """An orderly stop during a request. Unlike an unanswered mark, it is not a crash."""
+
+    ordinal: int
+    call: str = ""
+    partial: Content[str] = ""
+
+    def key(self) -> str:
+        return f"reply:{self.ordinal}"
+
+
+@stored("SideCallOpened")
+class SideCallOpened(Event, frozen=True):
+    call: str
+    purpose: str
+    follow_up: bool = False
+    prompt: Content[Prompt] = _ERASED_PROMPT
+
+
+@stored("SideCallAbandoned")
+class SideCallAbandoned(Event, frozen=True):
+    call: str
+    cause: str
+    detail: Content[str] = ERASED
+
+    def key(self) -> str:
+        return side_key(self.call)
+
+
+# Tool results
+
+
+@stored("ToolReturned")
+class ToolReturned(Event, frozen=True):
+    """The result of call `index` of the reply at position `reply`.
+
+    A long result is stored as the object `whole`, of `length` characters, and `text` is a clip.
+    """
+
+    reply: int
+    index: int = 0
+    error: bool = False
+    length: int = 0
+    text: Content[str] = ERASED
+    whole: Content[str] = ""
+
+    def key(self) -> str:
+        return f"result:{self.reply}:{self.index}"
+
+    def objects(self) -> tuple[str, ...]:
+        return (self.whole,) if self.whole else ()

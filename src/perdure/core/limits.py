@@ -1,0 +1,43 @@
+"""The bounds on a turn."""
+
+from dataclasses import dataclass, fields
+
+from perdure.errors import ConfigError
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Limits:
+    """An agent's bounds. Resuming a failed turn starts each count afresh."""
+
+    max_steps: int | None = 2000
+    """Model replies in one turn. None lifts the limit."""
+    max_retries: int = 4
+    """Further attempts on one model after a failure that may pass."""
+    backoff_s: float = 0.5
+    """The wait before the first retry. It doubles each time, less up to a half as jitter."""
+    max_backoff_s: float = 30.0
+    max_retry_after_s: float = 60.0
+    """The longest `Retry-After` that is waited for. A longer one moves to a fallback."""
+    max_overflows: int = 4
+    """Times that one request is shrunk and sent again after the provider calls it too long."""
+    max_crashes: int = 3
+    """Deaths of the process in a row during one request or tool call, before it is given up."""
+    max_parallel_tools: int = 32
+    """Calls of one step that run at the same time."""
+    strict_call_ids: bool = False
+    """Fail an attempt that reuses a call id from an earlier reply, instead of renaming the call."""
+    follow_up_s: float = 30.0
+    """How long a blocking call, or leaving `async with agent`, waits for follow-up work."""
+    drain_s: float = 3.0
+    """How long running requests and tools get to finish on leaving `async with agent`."""
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            value = getattr(self, field.name)
+            if value is None and field.name == "max_steps":
+                continue
+            least = 1 if field.name in ("max_steps", "max_crashes", "max_parallel_tools") else 0
+            if not isinstance(value, int | float) or not value >= least:
+                raise ConfigError(
+                    f"Limits.{field.name} is {value!r}. Give a number of at least {least}."
+                )

@@ -1,0 +1,166 @@
+"""The turn machine: given a thread's state, what is owed next.
+
+    message --> started --> prepare --> request --> respond --> completed
+                               ^                       |
+                               '---- tool results -----'
+
+A started turn may also be cancelled, or fail. A failed turn stays open until it is resumed, in a
+new epoch, or until the next message closes it. The runner records the events that `plan` returns
+and asks again; when no event is owed, it starts the effects and attempts. Every rule about order
+is here:
+
+- One turn runs at a time, in the order of the messages.
+- No request is sent while a tool call is unanswered, or while a component has work to prepare.
+- Components are asked in order, and the first that has work holds up the rest.
+- No request is sent that is estimated not to fit.
+"""
+
+from collections.abc import Sequence
+from typing import Literal
+
+from msgspec import Struct
+
+from perdure.core import events as ev
+from perdure.core.attempts import OVERFLOW, Attempt, Wait, stub_leftovers, why_stuck
+from perdure.core.component import Effect, Moment, Work
+from perdure.core.event import Event
+from perdure.core.mount import Fold
+from perdure.core.request import ModelInfo
+from perdure.core.thread import Attempts, Thread, Turn
+
+UNKNOWN_OUTCOME = "The turn ended before this call returned. It may or may not have taken effect."
+
+
+class Halt(Struct, frozen=True):
+    """Stop the turn's effects, and record how far they came."""
+
+
+Plan = Sequence[Event | Effect | Attempt | Wait | Halt]
+
+
+def attempt_key(call: str) -> str:
+    """The key under which an attempt is among the running effects."""
+    return f"request:{call}"
+
+
+_MAIN = attempt_key("")
+
+
+def plan(fold: Fold, moment: Moment) -> Plan:
+    thread = fold.thread
+    turn = thread.active
+    if turn is None or turn.id in thread.cancelled:
+        return [Halt()] if moment.running else _between_turns(moment)
+    if _MAIN in moment.running:
+        return ()
+    if turn.exchange or turn.answer:
+        for component, state in fold.parts:
+            if work := component.respond(state, moment):
+                return work
+        return ()
+    return _request(fold, moment, turn)
+
+
+def follow_ups(fold: Fold, moment: Moment) -> list[Effect]:
+    return [effect for part, state in fold.parts for effect in part.follow_up(state, moment)]
+
+
+def plan_side_call(moment: Moment, call: str, models: Sequence[ModelInfo]) -> Plan:
+    side = moment.thread.side_calls[call]
+    tokens = side.prompt.tokens()
+    needed = tokens + side.prompt.max_output
+    fitting = [model for model in models if needed <= (model.window or needed)]
+    if not fitting:
+        detail = f"A side call needs about {needed:,} tokens, more than its model's window."
+        return [ev.SideCallAbandoned(call, OVERFLOW, detail)]
+    usable = [model for model in fitting if model.id not in side.attempts.spent]
+    cause, detail = why_stuck(side.attempts, usable, moment.limits)
+    if cause:
+        return [ev.SideCallAbandoned(call, cause, detail)]
+    return _send(moment, side.attempts, Attempt(call, usable[0], tokens))
+
+
+def fail(turn: Turn, cause: str, detail: str) -> ev.TurnFailed:
+    return ev.TurnFailed(turn.id, turn.epoch, cause, detail)
+
+
+def _between_turns(moment: Moment) -> Plan:
+    thread = moment.thread
+    if thread.turn and thread.turn.id in thread.cancelled:
+        return _end(thread.turn, "cancelled")
+    if not thread.inbox or thread.inbox[0].seq > moment.admit:
+        return ()
+    return _end(thread.turn, "closed") if thread.turn else [ev.TurnStarted(thread.inbox[0].seq)]
+
+
+def _end(turn: Turn, status: Literal["cancelled", "closed"]) -> Plan:
+    results = enumerate(turn.exchange.results) if turn.exchange else ()
+    unanswered = [
+        ev.ToolReturned(turn.exchange.reply, index, error=True, text=UNKNOWN_OUTCOME)
+        for index, result in results
+        if turn.exchange and result is None
+    ]
+    return [*unanswered, ev.TurnEnded(turn.id, status, turn.usage)]
+
+
+def _request(fold: Fold, moment: Moment, turn: Turn) -> Plan:
+    limits, thread = moment.limits, fold.thread
+    if limits.max_steps is not None and turn.steps >= limits.max_steps:
+        detail = (
+            f"The turn reached its limit of {limits.max_steps:,} steps. Resume it for as many "
+            "again, or lift the limit with Limits(max_steps=None)."
+        )
+        return [fail(turn, "step_limit", detail)]
+    models = moment.usable_models()
+    cause, detail = why_stuck(turn.attempts, models, limits)
+    if cause:
+        return [fail(turn, cause, detail)]
+    if work := _setup(fold, moment):
+        return work
+    for component, state in fold.parts:
+        if work := component.prepare(state, moment):
+            return work
+    model = models[0]
+    tokens = thread.view.size(model.id)
+    if model.window is not None and tokens + model.reserve > model.window:
+        return stub_leftovers(thread) or [fail(turn, OVERFLOW, _too_large(thread, model, tokens))]
+    return _send(moment, turn.attempts, Attempt("", model, tokens))
+
+
+def _setup(fold: Fold, moment: Moment) -> Work:
+    """Log the instructions and tools wherever today's code differs from the log."""
+    view = fold.thread.view
+    sections = {part.name: part.instructions(state, moment) for part, state in fold.parts}
+    changes: list[Event] = [
+        ev.InstructionsSet(name, text)
+        for name, text in (dict.fromkeys(view.sections, "") | sections).items()
+        if text is not None and text != view.sections.get(name)
+    ]
+    specs = tuple([tool.spec for part, state in fold.parts for tool in part.offered(state, moment)])
+    return changes if specs == view.tools else [*changes, ev.ToolsOffered(specs)]
+
+
+def _send(moment: Moment, attempts: Attempts, attempt: Attempt) -> Plan:
+    model = attempt.model
+    if moment.thread.settings.get(model.id) != model.settings:
+        return [ev.ModelConfigured(model.id, model.settings)]
+    return [Wait(attempts.due_ms) if attempts.due_ms > moment.now_ms else attempt]
+
+
+def _too_large(thread: Thread, model: ModelInfo, tokens: int) -> str:
+    view, turn = thread.view, thread.open_turn()
+    tools = sum(spec.tokens() for spec in view.tools)
+    message = sum(entry.tokens() for entry in view.entries if entry.id == turn.id)
+    _, part, remedy = max(
+        (view.fixed_tokens - tools, "the instructions", "Shorten them"),
+        (tools, "the tool specifications", "Offer fewer tools"),
+        (message, "the message", "Send a shorter one"),
+        (view.entry_tokens - message, "the conversation's history", "Turn compaction on"),
+        (model.reserve, "the room reserved for the reply", "Lower max_output"),
+    )
+    refusal = f" {turn.attempts.detail}" if turn.attempts.cause == OVERFLOW else ""
+    return (
+        f"The request needs about {tokens:,} tokens and {model.reserve:,} for the reply, and the "
+        f"window of {model.id} holds {model.window:,}. The largest part is {part}. {remedy}, or "
+        f"use a model with a larger window.{refusal}"
+    )

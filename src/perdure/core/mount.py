@@ -1,0 +1,73 @@
+"""A checked set of components, and the fold of a thread under them."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import msgspec
+
+from perdure.core.component import Component, Tool
+from perdure.core.event import Record, Unknown
+from perdure.core.thread import Thread
+from perdure.errors import ConfigError, StoreError
+
+FOLD_VERSION = 1  # raise it when `Thread` or its rules change, so that old snapshots are not used
+
+
+class Mount:
+    """An agent's components, in the order in which they are asked for work."""
+
+    def __init__(self, components: Sequence[Component[Any]]) -> None:
+        if twice := _repeated(component.name for component in components):
+            raise ConfigError(f"The component {twice!r} is mounted twice. Keep one.")
+        tools = [tool for component in components for tool in component.tools]
+        if twice := _repeated(tool.spec.name for tool in tools):
+            raise ConfigError(
+                f"Two tools are named {twice!r}. Rename one, for example with @tool(name=...)."
+            )
+        outputs = [c.name for c in components if c.role == "output"]
+        if len(outputs) != 1:
+            raise ConfigError(f"Mount exactly one output strategy; this agent has {outputs}.")
+        cutters = [c.name for c in components if c.role == "cuts"]
+        if len(cutters) > 1:
+            raise ConfigError(
+                f"Only one component may cut the conversation. Keep one of {cutters}."
+            )
+        # The owner of the cuts goes last, to see the request with all that the others add.
+        self.components = sorted(components, key=lambda component: component.role == "cuts")
+        self.tools: dict[str, Tool] = {tool.spec.name: tool for tool in tools}
+        versions = [f"{component.name}.{component.version}" for component in self.components]
+        self.fingerprint = " ".join([str(FOLD_VERSION), *versions])
+
+
+def _repeated(names: Iterable[str]) -> str | None:
+    return next((name for name, count in Counter(names).items() if count > 1), None)
+
+
+class Fold:
+    """The whole state of a thread: the core's part, and each component's."""
+
+    def __init__(self, mount: Mount, snapshot: bytes | None = None) -> None:
+        self.mount = mount
+        self.thread = Thread()
+        states = [component.State() for component in mount.components]
+        if snapshot is not None:
+            shape: Any = tuple.__class_getitem__((Thread, *map(type, states)))
+            self.thread, *states = msgspec.json.decode(snapshot, type=shape)
+        self.parts = list(zip(mount.components, states, strict=True))
+        self.snapshot_head = self.thread.head
+        self._folding = [(c.fold, state) for c, state in self.parts if state is not None]
+
+    def apply(self, record: Record) -> None:
+        event = record.event
+        if type(event) is Unknown and not event.skippable:
+            raise StoreError(
+                f"This thread holds a {event.name} event, which this program does not know. "
+                "Upgrade Perdure, or import the component that wrote it."
+            )
+        self.thread.apply(record)
+        for fold, state in self._folding:
+            fold(state, record, self.thread)
+
+    def snapshot(self) -> bytes:
+        return msgspec.json.encode([self.thread, *(state for _, state in self.parts)])

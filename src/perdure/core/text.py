@@ -1,0 +1,50 @@
+"""Text as every store and provider can take it: cleaned, measured and clipped."""
+
+from typing import Any
+
+MAX_JSON_DEPTH = 100
+
+
+def clean(text: str) -> str:
+    """Replace NUL and lone surrogates with U+FFFD. Two halves of an emoji are joined."""
+    if not text.isascii():
+        text = text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "replace")
+    return text.replace("\x00", "\ufffd")
+
+
+def clean_json(value: Any, depth: int = 0) -> Any:
+    """`clean` every string and key of a JSON-like value. Raises ValueError if it is too deep."""
+    if isinstance(value, str):
+        return clean(value)
+    if not isinstance(value, dict | list | tuple):
+        return value
+    if depth >= MAX_JSON_DEPTH:
+        raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} levels deep")
+    if isinstance(value, dict):
+        return {clean_json(k): clean_json(v, depth + 1) for k, v in value.items()}
+    return [clean_json(item, depth + 1) for item in value]
+
+
+def estimate_tokens(text: str) -> int:
+    """Four characters a token, and half a token more for each further byte of UTF-8.
+
+    That puts Chinese at 1.25 tokens a character and Russian at 0.75, above what providers count.
+    """
+    extra_bytes = 0 if text.isascii() else len(text.encode()) - len(text)
+    return (len(text) + 2 * extra_bytes + 3) // 4
+
+
+def clip(text: str, limit: int, *, length: int = 0, hint: str = "") -> str:
+    """Keep the start and the end within `limit` characters, around a notice of what is missing.
+
+    `length` is that of the whole value, when `text` is itself a clip. The notice is always kept.
+    """
+    if len(text) <= limit:
+        return text
+    length = max(length, len(text))
+    notice = "\n[... {:,} of {:,} characters left out.{} ...]\n"
+    room = max(0, limit - len(notice.format(length, length, hint)))
+    tail = room // 4
+    return (
+        text[: room - tail] + notice.format(length - room, length, hint) + text[len(text) - tail :]
+    )

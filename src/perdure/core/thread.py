@@ -1,0 +1,289 @@
+"""A thread's state, as a fold of its log.
+
+`Thread.apply` updates the state in place, so an event costs the same however long the log is.
+The state holds what is visible or unfinished and no history, and it is plain data, so that a
+snapshot is just its encoding.
+"""
+
+from collections.abc import Callable
+from typing import Any, Literal
+
+from msgspec import Struct, field
+
+from perdure.core import events as ev
+from perdure.core.event import Record
+from perdure.core.request import Entry, Prompt, Request, Settings, ToolCall
+from perdure.core.usage import Usage
+from perdure.core.view import Anchor, View
+
+Status = Literal["running", "waiting", "idle", "failed"]
+
+NO_ANSWER = {
+    "cancelled": "[The user stopped this turn before it was answered.]",
+    "closed": "[This turn failed before it was answered.]",
+}
+
+
+class Attempts(Struct):
+    """How far the tries at one request have come."""
+
+    spent: list[str] = field(default_factory=list)  # models given up on, for the whole epoch
+    given_up: bool = False
+    cause: str = ""  # of the latest failure
+    detail: str = ""
+    retry: int = 0
+    due_ms: int = 0
+    overflows: int = 0
+    unanswered: int = 0  # marks in a row with no outcome
+    # The latest mark: its model, its position and the view's estimate then.
+    model: str = ""
+    mark: int = 0
+    estimated: int = 0
+
+
+class Message(Struct, frozen=True):
+    """A message that waits for its turn."""
+
+    seq: int
+    at_ms: int
+    event: ev.MessageReceived
+
+
+class Exchange(Struct):
+    """A reply whose calls are not all answered. Results join the view together, in call order."""
+
+    reply: int
+    calls: tuple[ToolCall, ...]
+    results: list[Entry | None]
+    notes: list[Entry] = field(default_factory=list)
+
+
+class Turn(Struct):
+    id: int
+    message: ev.MessageReceived
+    at_ms: int
+    epoch: int = 0
+    steps: int = 0  # in this epoch
+    failed: bool = False
+    attempts: Attempts = field(default_factory=Attempts)
+    exchange: Exchange | None = None
+    answer: Entry | None = None  # a reply with no calls, until the output strategy has judged it
+    usage: Usage = field(default_factory=Usage)
+
+
+class SideCall(Struct):
+    purpose: str
+    prompt: Prompt
+    follow_up: bool
+    attempts: Attempts = field(default_factory=Attempts)
+
+
+class Thread(Struct):
+    head: int = 0
+    requests: int = 0
+    view: View = field(default_factory=View)
+    settings: dict[str, Settings] = field(default_factory=dict)
+    inbox: list[Message] = field(default_factory=list)
+    turn: Turn | None = None
+    last_turn: int = 0
+    cancelled: set[int] = field(default_factory=set)
+    side_calls: dict[str, SideCall] = field(default_factory=dict)
+
+    @property
+    def active(self) -> Turn | None:
+        """The turn that has begun, and has neither ended nor failed."""
+        return None if self.turn is None or self.turn.failed else self.turn
+
+    @property
+    def status(self) -> Status:
+        if self.active or self.inbox or self.cancelled:
+            return "running"
+        return "failed" if self.turn else "idle"
+
+    def unfinished(self) -> dict[int, ev.MessageReceived]:
+        """The messages whose turns have not ended, oldest first."""
+        current = {self.turn.id: self.turn.message} if self.turn else {}
+        return current | {message.seq: message.event for message in self.inbox}
+
+    def attempts(self, call: str) -> Attempts:
+        return self.side_calls[call].attempts if call else self.open_turn().attempts
+
+    def request(self, call: str, model: str) -> Request:
+        """The request that a mark at the next position would stand for."""
+        settings = self.settings[model]
+        if not call:
+            return self.view.request(settings)
+        prompt = self.side_calls[call].prompt
+        entries = [Entry(0, "user", prompt.text)]
+        return Request(settings, prompt.instructions, (), entries, prompt.max_output, prompt.schema)
+
+    def open_turn(self) -> Turn:
+        if self.turn is None:
+            raise ValueError("an event belongs to a turn, and none is open")
+        return self.turn
+
+    def apply(self, record: Record) -> None:
+        if record.seq != self.head + 1:
+            raise ValueError(f"position {record.seq} follows position {self.head}")
+        self.head = record.seq
+        if rule := _RULES.get(type(record.event)):
+            rule(self, record, record.event)
+
+    def _message_received(self, record: Record, event: ev.MessageReceived) -> None:
+        self.inbox.append(Message(record.seq, record.at_ms, event))
+
+    def _turn_resumed(self, record: Record, event: ev.TurnResumed) -> None:
+        turn = self.turn
+        if turn and turn.failed and (turn.id, turn.epoch + 1) == (event.turn, event.epoch):
+            turn.epoch, turn.failed, turn.steps, turn.attempts = event.epoch, False, 0, Attempts()
+            self.view.anchor = None  # what made it too long may have been put right
+
+    def _cancel_requested(self, record: Record, event: ev.CancelRequested) -> None:
+        if event.turn in self.unfinished():
+            self.cancelled.add(event.turn)
+
+    def _turn_started(self, record: Record, event: ev.TurnStarted) -> None:
+        message = self.inbox.pop(0)
+        if self.turn is not None or message.seq != event.turn:
+            raise ValueError(f"turn {event.turn} starts out of order")
+        self.last_turn = message.seq
+        self.turn = Turn(message.seq, message.event, message.at_ms)
+        self.view.add(Entry(message.seq, "user", message.event.text))
+
+    def _turn_failed(self, record: Record, event: ev.TurnFailed) -> None:
+        self.open_turn().failed = True
+
+    def _turn_ended(self, record: Record, event: ev.TurnEnded) -> None:
+        turn = self.open_turn()
+        if turn.exchange:
+            raise ValueError(f"turn {turn.id} ends with a tool call unanswered")
+        if event.status != "completed":
+            self.view.add(Entry(record.seq, "assistant", NO_ANSWER[event.status], "note"))
+            self.view.anchor = None
+        self.turn = None
+        self.cancelled.discard(turn.id)
+        self.side_calls = {key: call for key, call in self.side_calls.items() if call.follow_up}
+
+    def _instructions_set(self, record: Record, event: ev.InstructionsSet) -> None:
+        self.view.set_section(event.section, event.text)
+
+    def _tools_offered(self, record: Record, event: ev.ToolsOffered) -> None:
+        self.view.set_tools(event.specs)
+
+    def _model_configured(self, record: Record, event: ev.ModelConfigured) -> None:
+        self.settings[event.model] = event.settings
+
+    def _note_added(self, record: Record, event: ev.NoteAdded) -> None:
+        note, turn = Entry(record.seq, "user", event.text, "note"), self.turn
+        if turn and turn.exchange:
+            turn.exchange.notes.append(note)
+            return
+        self.view.add(note, event.before)
+        if turn and not event.before:
+            turn.answer = None  # the model now has something new to answer
+
+    def _entries_replaced(self, record: Record, event: ev.EntriesReplaced) -> None:
+        self.view.replace(event)
+
+    def _prefix_cut(self, record: Record, event: ev.PrefixCut) -> None:
+        if self.turn and self.turn.exchange:
+            raise ValueError("a cut falls between a tool call and its result")
+        self.view.cut(record.seq, event)
+
+    def _model_called(self, record: Record, event: ev.ModelCalled) -> None:
+        self.requests = event.ordinal
+        attempts = self.attempts(event.call)
+        attempts.unanswered += 1
+        attempts.model, attempts.mark = event.model, record.seq
+        attempts.estimated = self.view.tokens
+
+    def _model_replied(self, record: Record, event: ev.ModelReplied) -> None:
+        self._charge(event.call, event.usage)
+        if event.call:
+            del self.side_calls[event.call]
+            return
+        turn = self.open_turn()
+        attempts, turn.attempts = turn.attempts, Attempts(turn.attempts.spent)
+        turn.steps += 1
+        self.view.accepted = attempts.mark
+        self.view.anchor = Anchor(attempts.model, attempts.estimated, event.usage.input_tokens)
+        calls = event.calls or tuple(
+            ToolCall(f"erased_{record.seq}_{index}", "erased") for index in range(event.call_count)
+        )
+        entry = Entry(record.seq, "assistant", event.text, calls=calls)
+        self.view.add(entry)
+        if calls:
+            turn.exchange = Exchange(record.seq, calls, [None] * len(calls))
+        else:
+            turn.answer = entry
+
+    def _model_failed(self, record: Record, event: ev.ModelFailed) -> None:
+        self._charge(event.call, event.usage)
+        attempts = self.attempts(event.call)
+        attempts.cause, attempts.detail = event.cause, event.detail
+        attempts.unanswered, attempts.due_ms = 0, event.due_ms
+        if event.then == "retry":
+            attempts.retry += 1
+        elif event.then == "shrink":
+            attempts.overflows += 1
+            self.view.anchor = Anchor(attempts.model, attempts.estimated, event.input_tokens)
+        elif event.then == "fall_back":
+            attempts.spent.append(attempts.model)
+            attempts.retry = attempts.overflows = 0
+        else:
+            attempts.given_up = True
+
+    def _model_interrupted(self, record: Record, event: ev.ModelInterrupted) -> None:
+        self.attempts(event.call).unanswered -= 1
+
+    def _side_call_opened(self, record: Record, event: ev.SideCallOpened) -> None:
+        self.side_calls[event.call] = SideCall(event.purpose, event.prompt, event.follow_up)
+
+    def _side_call_abandoned(self, record: Record, event: ev.SideCallAbandoned) -> None:
+        del self.side_calls[event.call]
+
+    def _tool_returned(self, record: Record, event: ev.ToolReturned) -> None:
+        turn = self.open_turn()
+        exchange = turn.exchange
+        if exchange is None or exchange.reply != event.reply or exchange.results[event.index]:
+            raise ValueError(f"the result at position {record.seq} answers no open call")
+        call = exchange.calls[event.index]
+        exchange.results[event.index] = Entry(
+            record.seq,
+            "tool",
+            event.text,
+            answers=ToolCall(call.id, call.name),
+            error=event.error,
+            length=event.length,
+        )
+        if all(exchange.results):
+            for entry in filter(None, (*exchange.results, *exchange.notes)):
+                self.view.add(entry)
+            turn.exchange = None
+
+    def _charge(self, call: str, usage: Usage) -> None:
+        if self.turn and not (call and self.side_calls[call].follow_up):
+            self.turn.usage += usage
+
+
+_RULES: dict[type, Callable[[Thread, Record, Any], None]] = {
+    ev.MessageReceived: Thread._message_received,
+    ev.TurnResumed: Thread._turn_resumed,
+    ev.CancelRequested: Thread._cancel_requested,
+    ev.TurnStarted: Thread._turn_started,
+    ev.TurnFailed: Thread._turn_failed,
+    ev.TurnEnded: Thread._turn_ended,
+    ev.InstructionsSet: Thread._instructions_set,
+    ev.ToolsOffered: Thread._tools_offered,
+    ev.ModelConfigured: Thread._model_configured,
+    ev.NoteAdded: Thread._note_added,
+    ev.EntriesReplaced: Thread._entries_replaced,
+    ev.PrefixCut: Thread._prefix_cut,
+    ev.ModelCalled: Thread._model_called,
+    ev.ModelReplied: Thread._model_replied,
+    ev.ModelFailed: Thread._model_failed,
+    ev.ModelInterrupted: Thread._model_interrupted,
+    ev.SideCallOpened: Thread._side_call_opened,
+    ev.SideCallAbandoned: Thread._side_call_abandoned,
+    ev.ToolReturned: Thread._tool_returned,
+}

@@ -1,0 +1,29 @@
+"""A reply while it arrives."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from perdure.core.text import clean
+
+Channel = Literal["text", "reasoning"]
+
+
+class Draft:
+    """Clean pieces of text and reasoning, in order. Live readers keep their own place in it."""
+
+    def __init__(self, on_piece: Callable[[], None] = lambda: None) -> None:
+        self.pieces: list[tuple[Channel, str]] = []
+        self._on_piece = on_piece
+        self._half = ""  # the first half of an emoji whose second half has not come yet
+
+    def add(self, channel: Channel, piece: str) -> None:
+        piece, self._half = self._half + piece, ""
+        if piece and "\ud800" <= piece[-1] <= "\udbff":
+            piece, self._half = piece[:-1], piece[-1]
+        if piece:
+            self.pieces.append((channel, clean(piece)))
+            self._on_piece()
+
+    def joined(self, channel: Channel) -> str:
+        text = "".join([piece for kind, piece in self.pieces if kind == channel])
+        return text + clean(self._half) if channel == "text" else text

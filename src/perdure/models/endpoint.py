@@ -1,0 +1,211 @@
+"""Sending one request and reading its stream. Whatever goes wrong comes back as a `Failure`."""
+
+import asyncio
+import io
+import json
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
+
+from msgspec.structs import replace
+
+from perdure.core.request import Completion, Failure, Settings
+from perdure.core.text import clean
+from perdure.models.codec import Decoder, codec_for
+from perdure.models.draft import Draft
+from perdure.models.failures import classify
+from perdure.models.pool import Pool
+from perdure.models.sse import EventParser
+
+if TYPE_CHECKING:
+    from aiohttp import ClientResponse
+
+MAX_RESPONSE_BYTES = 256 * 2**20
+_MAX_ERROR_BYTES = 2**20
+_MAX_RAW_BODY_BYTES = 2**20  # aiohttp wants a larger body as a file
+_TRAILER_S = 1.0  # for a server to end a finished response, so that the connection can be reused
+_MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
+
+_parse = json.JSONDecoder().decode  # msgspec would refuse half an emoji at the end of a delta
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Timeouts:
+    """Seconds to connect, from sending to the first token, and between events after that."""
+
+    connect_s: float = 4.0
+    first_token_s: float = 600.0
+    idle_s: float = 300.0
+
+
+class Endpoint(ABC):
+    lane: str = ""
+    """Set if the server works on one request at a time. Endpoints of one server share it."""
+
+    @abstractmethod
+    async def complete(
+        self, body: bytes, draft: Draft, pool: Pool, purpose: str
+    ) -> Completion | Failure:
+        """Make one attempt. `purpose` is that of a side call, and otherwise empty."""
+
+
+class HttpEndpoint(Endpoint):
+    def __init__(
+        self,
+        label: str,
+        settings: Settings,
+        base_url: str,
+        *,
+        timeouts: Timeouts,
+        api_key: str | None = None,
+        key_variables: tuple[str, ...] = (),
+        needs_key: bool = False,
+        headers: Mapping[str, str] | None = None,
+        serial: bool = False,
+    ) -> None:
+        import aiohttp
+        import yarl
+
+        self.lane = base_url if serial else ""
+        self._label = label
+        self._base_url = base_url
+        self._codec = codec_for(settings.protocol)
+        self._url = yarl.URL(base_url + self._codec.path(settings))
+        self._api_key = api_key
+        self._key_variables = key_variables
+        self._needs_key = needs_key
+        self._headers = {name.lower(): value for name, value in (headers or {}).items()}
+        self._timeouts = timeouts
+        self._connecting = aiohttp.ClientTimeout(connect=timeouts.connect_s, ceil_threshold=3600)
+        self._proxy = None if serial else _proxy_for(base_url)
+
+    async def complete(
+        self, body: bytes, draft: Draft, pool: Pool, purpose: str
+    ) -> Completion | Failure:
+        # Read each time, so that a key set after a failure works without a restart.
+        keys = (self._api_key, *map(os.environ.get, self._key_variables))
+        key = next(filter(None, keys), "").strip()
+        outcome = self._refuse_key(key) or await self._send(body, draft, pool, key)
+        if isinstance(outcome, Completion):
+            return outcome
+        detail = clean(f"{self._label} {outcome.detail}")
+        for secret in (key, *self._headers.values(), self._proxy or ""):
+            if len(secret) >= 8:
+                detail = detail.replace(secret, "[hidden]")
+        return replace(outcome, detail=detail)
+
+    def _refuse_key(self, key: str) -> Failure | None:
+        fix = " or ".join([*self._key_variables[:1], "Model(..., api_key=...)"])
+        if self._needs_key and not key:
+            return Failure("missing_api_key", f"needs an API key. Set {fix}.", "fall_back")
+        if not (key.isascii() and key.isprintable()):
+            detail = f"has an API key with a stray character in it. Check {fix}."
+            return Failure("auth_failed", detail, "fall_back")
+        return None
+
+    async def _send(self, body: bytes, draft: Draft, pool: Pool, key: str) -> Completion | Failure:
+        import aiohttp
+
+        decoder = self._codec.decoder(draft)
+        credentials = self._codec.credentials(key) if key else {}
+        try:
+            async with (
+                asyncio.timeout(self._timeouts.first_token_s) as deadline,
+                pool.session.post(
+                    self._url,
+                    data=body if len(body) <= _MAX_RAW_BODY_BYTES else io.BytesIO(body),
+                    headers={"content-type": "application/json", **credentials, **self._headers},
+                    timeout=self._connecting,
+                    proxy=self._proxy,
+                    allow_redirects=False,
+                ) as response,
+            ):
+                if response.status != 200:
+                    return classify(response.status, await _error_body(response), response.headers)
+                await self._read(response, decoder, deadline)
+            return self._conclude(decoder)
+        except (aiohttp.ClientError, OSError) as error:
+            return self._conclude(decoder) if decoder.done else self._broken(error, decoder)
+        except _MALFORMED as error:
+            detail = f"sent a reply that cannot be read ({error}). Check base_url and the prefix."
+            return Failure("malformed_reply", detail, "retry")
+
+    async def _read(
+        self, response: "ClientResponse", decoder: Decoder, deadline: asyncio.Timeout
+    ) -> None:
+        parser, size, whole = EventParser(), 0, []
+        streamed = "json" not in response.headers.get("content-type", "")
+        while chunk := await response.content.readany():
+            if (size := size + len(chunk)) > MAX_RESPONSE_BYTES:
+                raise ValueError(f"it is longer than {MAX_RESPONSE_BYTES >> 20} MB")
+            if not streamed:
+                whole.append(chunk)
+            elif events := parser.feed(chunk):
+                feed(decoder, events)
+                if decoder.error or response.content.at_eof():
+                    break
+                if decoder.started or decoder.done:
+                    wait_s = _TRAILER_S if decoder.done else self._timeouts.idle_s
+                    deadline.reschedule(asyncio.get_running_loop().time() + wait_s)
+        if not decoder.error:
+            feed(decoder, parser.finish() if streamed else [b"".join(whole)])
+
+    def _conclude(self, decoder: Decoder) -> Completion | Failure:
+        if decoder.error:
+            return classify(200, decoder.error, {})
+        early = f"ended its reply early. Check the server at {self._base_url}."
+        return decoder.finish() or Failure("stream_broken", early, "retry")
+
+    def _broken(self, error: Exception, decoder: Decoder) -> Failure:
+        import aiohttp
+
+        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            reason = getattr(error, "os_error", None) or "timed out"
+            through = " through the proxy" if self._proxy else ""
+            detail = (
+                f"cannot be reached at {self._base_url}{through} ({reason}). Check that the "
+                "server is running, and base_url."
+            )
+            return Failure("unreachable", detail, "retry")
+        if isinstance(error, TimeoutError):
+            name = "idle_s" if decoder.started else "first_token_s"
+            detail = (
+                f"sent nothing for {getattr(self._timeouts, name):g} s. If it is only slow, pass "
+                f"Model(..., timeouts=Timeouts({name}=...))."
+            )
+            return Failure("timeout", detail, "retry")
+        detail = f"dropped the connection ({type(error).__name__}). Check {self._base_url}."
+        return Failure("stream_broken", detail, "retry")
+
+
+def feed(decoder: Decoder, events: list[bytes]) -> None:
+    for data in events:
+        if data.strip() == b"[DONE]":
+            decoder.done = True
+        elif data.strip():
+            decoder.feed(_parse(data.decode("utf-8", "replace")))
+
+
+async def _error_body(response: "ClientResponse") -> Any:
+    data = b""
+    while len(data) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
+        data += chunk
+    text = data.decode("utf-8", "replace")
+    try:
+        return _parse(text)
+    except ValueError:
+        return text
+
+
+def _proxy_for(url: str) -> str | None:
+    """The proxy that the environment names. aiohttp would look it up again for every request."""
+    from urllib.request import getproxies, proxy_bypass
+
+    parts, proxies = urlsplit(url), getproxies()
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    if not proxy or proxy_bypass(parts.netloc):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"

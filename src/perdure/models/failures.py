@@ -1,0 +1,107 @@
+"""The one classifier of what a provider says went wrong.
+
+A structured code is trusted first, then the status, and wording last: only for overflow, which
+most servers report as an ordinary bad request.
+"""
+
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from perdure.core.attempts import OVERFLOW, REJECTED
+from perdure.core.request import Failure, Remedy
+from perdure.core.text import clean, clip
+
+MAX_DETAIL = 600
+MAX_WAIT_S = 10 * 365 * 86400
+
+FILTERED = Failure(
+    "content_filtered", "stopped its reply with a content filter. Reword the message.", "give_up"
+)
+
+_ADVICE: dict[str, tuple[Remedy, str]] = {
+    OVERFLOW: ("shrink", "Check context_window."),
+    REJECTED: ("fall_back", "Check the model's settings."),
+    "auth_failed": ("fall_back", "Check the API key and what it may use."),
+    "model_not_found": ("fall_back", "Check the model's name and base_url."),
+    "quota_exhausted": ("fall_back", "Check the account's credit and limits."),
+    "rate_limited": ("retry", "Try again later, or add a fallback model."),
+    "server_error": ("retry", "Try again later, or add a fallback model."),
+    "malformed_reply": ("retry", "Try again, or use a stronger model."),
+}
+_BY_CODE = {
+    "context_length_exceeded": OVERFLOW,
+    "exceed_context_size_error": OVERFLOW,  # llama.cpp
+    "insufficient_quota": "quota_exhausted",  # OpenAI sends it with 429
+    "billing_hard_limit_reached": "quota_exhausted",
+    "invalid_api_key": "auth_failed",
+    "model_not_found": "model_not_found",
+    "rate_limit_exceeded": "rate_limited",
+    "tool_use_failed": "malformed_reply",  # Groq could not parse its own model's call
+}
+_BY_STATUS = {
+    401: "auth_failed",
+    402: "quota_exhausted",
+    403: "auth_failed",
+    404: "model_not_found",
+    408: "server_error",
+    409: "server_error",
+    413: OVERFLOW,
+    429: "rate_limited",
+}
+_TOO_LONG = re.compile(
+    r"context (length|window|size|limit)|(prompt|input) is too long|too many (input )?tokens"
+    r"|exceeds the maximum number of tokens|reduce the length of the messages",
+    re.IGNORECASE,
+)
+
+
+def classify(status: int, body: Any, headers: Mapping[str, str]) -> Failure:
+    """A refusal, or with status 200 an error inside a stream. The detail starts with a verb."""
+    error = body[0] if isinstance(body, list) and body else body
+    if isinstance(error, dict) and error.get("error"):
+        error = error["error"]
+    fields = error if isinstance(error, dict) else {"message": error}
+    message = " ".join(clean(str(fields.get("message") or error or "no details")).split())
+    if status == 200:
+        inner = fields.get("code")
+        status = inner if isinstance(inner, int) and 400 <= inner < 600 else 200
+    cause = _cause(status, [str(fields.get(key)) for key in ("code", "type")], message)
+    remedy, advice = _ADVICE[cause]
+    said = "reported an error in mid-reply" if status == 200 else f"answered HTTP {status}"
+    counted = fields.get("n_prompt_tokens")
+    return Failure(
+        cause,
+        f"{said}: {clip(message, MAX_DETAIL).rstrip('.')}. {advice}",
+        remedy,
+        _retry_after(headers),
+        counted if isinstance(counted, int) and 0 < counted < 2**31 else 0,
+    )
+
+
+def _cause(status: int, codes: list[str], message: str) -> str:
+    for code in codes:
+        if code in _BY_CODE:
+            return _BY_CODE[code]
+    if status in _BY_STATUS:
+        return _BY_STATUS[status]
+    if _TOO_LONG.search(message):
+        return OVERFLOW
+    if 300 <= status < 400:
+        return "model_not_found"  # a redirect is not followed, since the key would go along
+    return REJECTED if 400 <= status < 500 else "server_error"
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    from email.utils import mktime_tz, parsedate_tz
+
+    value, scale = headers.get("retry-after-ms"), 1000
+    if value is None:
+        value, scale = headers.get("retry-after", "0"), 1
+    try:
+        seconds = float(value) / scale
+    except ValueError:
+        date = parsedate_tz(value)
+        seconds = mktime_tz(date) - time.time() if date else 0
+    return min(seconds, MAX_WAIT_S) if seconds > 0 else 0

@@ -1,0 +1,39 @@
+"""HTTP connections, shared by everything on one event loop and closed with their last user."""
+
+import asyncio
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from aiohttp import ClientSession
+
+
+class Pool:
+    _by_loop: ClassVar[dict[asyncio.AbstractEventLoop, "Pool"]] = {}
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._session: ClientSession | None = None
+
+    @classmethod
+    def join(cls) -> "Pool":
+        pool = cls._by_loop.setdefault(asyncio.get_running_loop(), cls())
+        pool._users += 1
+        return pool
+
+    async def leave(self) -> None:
+        self._users -= 1
+        if not self._users:
+            del self._by_loop[asyncio.get_running_loop()]
+            if self._session is not None:
+                await self._session.close()
+
+    @property
+    def session(self) -> "ClientSession":
+        if self._session is None:
+            import aiohttp
+
+            # By default aiohttp would queue the 101st concurrent thread, and share cookies.
+            self._session = aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
+            )
+        return self._session

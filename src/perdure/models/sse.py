@@ -1,0 +1,38 @@
+"""Server-sent events, from bytes split anywhere. Time is linear in the stream's length."""
+
+from codecs import BOM_UTF8
+
+
+class EventParser:
+    """Yields each event's data. Names are ignored: every protocol repeats them in the data."""
+
+    def __init__(self) -> None:
+        self._line: list[bytes] = []  # the pieces of a line that has not ended
+        self._data: list[bytes] = []
+        self._after_cr = False
+
+    def feed(self, chunk: bytes) -> list[bytes]:
+        if self._after_cr and chunk:
+            chunk, self._after_cr = chunk.removeprefix(b"\n"), False
+        if b"\r" in chunk:
+            self._after_cr = chunk.endswith(b"\r")
+            chunk = chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        *lines, rest = chunk.split(b"\n")
+        if lines:
+            lines[0] = b"".join([*self._line, lines[0]]).removeprefix(BOM_UTF8)
+            self._line = []
+        if rest:
+            self._line.append(rest)
+        events = []
+        for line in lines:
+            if line.startswith(b"data:"):
+                self._data.append(line[5:].removeprefix(b" "))
+            elif not line and self._data:
+                events.append(b"\n".join(self._data))
+                self._data = []
+        return events
+
+    def finish(self) -> list[bytes]:
+        """The last event, which some servers do not end with a blank line."""
+        self._after_cr = False
+        return self.feed(b"\n\n")

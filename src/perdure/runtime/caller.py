@@ -1,0 +1,80 @@
+"""Turning an attempt that is owed into an effect: its mark, its request and its outcome."""
+
+import random
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+from perdure.core import events as ev
+from perdure.core.attempts import Attempt, conclude
+from perdure.core.event import Event
+from perdure.core.limits import Limits
+from perdure.core.thread import Thread
+from perdure.models.codec import Encoder
+from perdure.models.draft import Draft
+from perdure.models.pool import Pool
+from perdure.runtime.lane import Lane
+from perdure.runtime.roster import Roster
+from perdure.store.contract import now_ms
+
+
+class Caller:
+    """What the attempts of an agent's threads share on one event loop."""
+
+    def __init__(self, roster: Roster, pool: Pool, limits: Limits) -> None:
+        self.roster = roster
+        self.pool = pool
+        self.limits = limits
+        self.lanes: defaultdict[str, Lane] = defaultdict(Lane)
+
+
+class Flight:
+    """One attempt, from the making of its mark to its outcome."""
+
+    def __init__(
+        self, caller: Caller, thread: Thread, attempt: Attempt, encoder: Encoder, draft: Draft
+    ) -> None:
+        call, model = attempt.call, attempt.model
+        self._side = thread.side_calls[call] if call else None
+        turn = None if self._side and self._side.follow_up else thread.turn
+        body_hash = encoder.advance(thread.request(call, model.id))
+        self.mark = ev.ModelCalled(
+            thread.requests + 1,
+            model.id,
+            encoder.codec_version,
+            attempt.tokens,
+            call,
+            turn.id if turn else 0,
+            turn.epoch if turn else 0,
+            thread.attempts(call).retry,
+            model.prices,
+            body_hash,
+        )
+        self.position = thread.head + 1
+        self.draft = draft
+        self._caller = caller
+        self._model = model
+        self._encoder = encoder
+
+    async def run(self, current: Callable[[], Thread]) -> Sequence[Event]:
+        caller, side = self._caller, self._side
+        endpoint = caller.roster.endpoints[self._model.id]
+        arguments = (self._encoder.body(), self.draft, caller.pool, side.purpose if side else "")
+        if endpoint.lane:
+            lane = caller.lanes[endpoint.lane]
+            async with lane.yielding() if side and side.follow_up else lane.urgent():
+                outcome = await endpoint.complete(*arguments)
+        else:
+            outcome = await endpoint.complete(*arguments)
+        return conclude(
+            current(),
+            self.mark,
+            self._model,
+            outcome,
+            partial=self.draft.joined("text"),
+            limits=caller.limits,
+            now_ms=now_ms(),
+            draw=random.random(),
+        )
+
+    def interrupted(self) -> Sequence[Event]:
+        return [ev.ModelInterrupted(self.mark.ordinal, self.mark.call, self.draft.joined("text"))]

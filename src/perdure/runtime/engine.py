@@ -1,0 +1,247 @@
+"""One agent on one event loop: which of its threads run here, and for how long.
+
+The engine is open while anything uses it: a call, a runner, or `async with agent`. Without the
+last, a thread runs only while a caller waits for it or follow-up work remains. With it the engine
+serves: it runs every thread of the agent that owes work, whoever is waiting.
+"""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Iterator, Sequence
+from pathlib import Path
+
+from perdure.core.limits import Limits
+from perdure.core.log import LogInfo
+from perdure.core.mount import Mount
+from perdure.errors import PerdureError
+from perdure.models.model import Model
+from perdure.models.pool import Pool
+from perdure.runtime.caller import Caller
+from perdure.runtime.folds import Folds
+from perdure.runtime.roster import Roster
+from perdure.runtime.runner import Runner
+from perdure.runtime.seat import Seat
+from perdure.runtime.workers import in_thread
+from perdure.store.contract import LeaseLost, Store, now_ms
+from perdure.store.location import open_store
+
+POLL_S = 0.05  # for a thread that runs elsewhere
+SCAN_S = 0.25  # for owed work, while serving
+MAX_BACKGROUND_THREADS = 200
+FAULT_PAUSE_MS = 10_000  # before serving takes up a thread whose runner broke
+
+logger = logging.getLogger("perdure")
+
+
+class Blueprint:
+    """What an agent is, whichever event loop runs it."""
+
+    def __init__(
+        self, name: str, models: Sequence[Model], mount: Mount, limits: Limits, store: Store | Path
+    ) -> None:
+        self.name = name
+        self.models = models
+        self.mount = mount
+        self.limits = limits
+        self.store = store
+        self.folds = Folds(mount)
+        self.roster: Roster | None = None
+        self.engines: dict[asyncio.AbstractEventLoop, Engine] = {}
+
+    @contextlib.asynccontextmanager
+    async def engine(self) -> AsyncIterator["Engine"]:
+        loop = asyncio.get_running_loop()
+        engine = self.engines.get(loop) or self.engines.setdefault(loop, Engine(self))
+        engine.users += 1
+        try:
+            await engine.open()
+            yield engine
+        finally:
+            await engine.leave()
+
+
+class Engine:
+    store: Store
+    caller: Caller
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.blueprint = blueprint
+        self.folds = blueprint.folds
+        self.users = 0
+        self._pool = Pool.join()
+        self._opening = asyncio.Lock()
+        self._seats: dict[str, Seat] = {}
+        self._hosts = 0  # open `async with agent` blocks
+        self._scan: asyncio.Task[None] | None = None
+        self._paused: dict[str, int] = {}
+
+    @property
+    def serving(self) -> bool:
+        return self._hosts > 0
+
+    async def open(self) -> None:
+        async with self._opening:
+            if not hasattr(self, "store"):
+                given = self.blueprint.store
+                self.store = given if isinstance(given, Store) else await open_store(given)
+
+    async def leave(self) -> None:
+        self.users -= 1
+        if not self.users:
+            del self.blueprint.engines[asyncio.get_running_loop()]
+            try:
+                await self._pool.leave()
+            finally:
+                if hasattr(self, "store") and self.store is not self.blueprint.store:
+                    await self.store.close()
+
+    async def resolve_models(self) -> None:
+        """Raises ConfigError if the models cannot serve this agent."""
+        if not hasattr(self, "caller"):
+            plan = self.blueprint
+            plan.roster = plan.roster or await in_thread(lambda: Roster(plan.models, plan.mount))
+            if not hasattr(self, "caller"):
+                self.caller = Caller(plan.roster, self._pool, plan.limits)
+
+    @contextlib.contextmanager
+    def seat(self, log: LogInfo) -> Iterator[Seat]:
+        seat = self._seats.get(log.id) or self._seats.setdefault(log.id, Seat(log))
+        seat.serving = self.serving
+        seat.users += 1
+        try:
+            yield seat
+        finally:
+            seat.users -= 1
+            if not seat.users:
+                del self._seats[log.id]
+
+    async def start(self, seat: Seat) -> None:
+        """Run the thread here, unless a live runner elsewhere has it."""
+        if seat.task is None:
+            seat.task = asyncio.create_task(self._run(seat))
+            # Whoever starts a task holds the seat and the engine until it has taken a step.
+            await asyncio.sleep(0)
+        elif seat.runner:
+            seat.runner.poke()
+
+    async def stop(self, seats: Sequence[Seat], grace_s: float = 0) -> None:
+        for seat in seats:
+            if seat.runner:
+                seat.runner.stop(grace_s)
+            elif seat.task:
+                seat.task.cancel()
+        if tasks := [seat.task for seat in seats if seat.task]:
+            await asyncio.wait(tasks)
+
+    async def settle(self, timeout_s: float, user: str | None = None) -> None:
+        """Give follow-up work time to finish, then stop the runners that nobody waits for."""
+
+        def unattended() -> list[Seat]:
+            seats = self._seats.values()
+            return [s for s in seats if user in (None, s.log.owner) and s.task and not s.waiters]
+
+        if self.serving:
+            return
+        try:
+            if tasks := [seat.task for seat in unattended() if seat.task]:
+                await asyncio.wait(tasks, timeout=timeout_s)
+        finally:
+            await self.stop(unattended())
+
+    async def follow_up(self, log: LogInfo) -> None:
+        """Run a thread's follow-up work, for as long as the limits allow."""
+        await self.resolve_models()
+        await self._take_up([log])
+        await self.settle(self.blueprint.limits.follow_up_s, log.owner)
+
+    async def finish_follow_ups(self, runner: Runner, timeout_s: float) -> None:
+        own = runner.log
+        deadline_ms = now_ms() + timeout_s * 1000
+        # On a one-at-a-time server the wait would be felt, and this thread's words are in view.
+        patient = not any(endpoint.lane for endpoint in self.caller.roster.endpoints.values())
+        while True:
+            owed = await self.store.owed(self.blueprint.name, now_ms(), owner=own.owner)
+            others = [log for log in owed if log.status != "running" and log.id != own.id]
+            await self._take_up(others)
+            if not (others or (patient and runner.following_up)) or now_ms() >= deadline_ms:
+                return
+            await asyncio.sleep(POLL_S / 2)
+
+    @contextlib.asynccontextmanager
+    async def serve(self) -> AsyncIterator[None]:
+        await self.resolve_models()
+        self._set_hosts(+1)
+        self._scan = self._scan or asyncio.create_task(self._scan_for_work())
+        orderly = False
+        try:
+            yield
+            orderly = True
+        finally:
+            self._set_hosts(-1)
+            if not self.serving:
+                await self._drain(orderly)
+
+    def _set_hosts(self, change: int) -> None:
+        self._hosts += change
+        for seat in self._seats.values():
+            seat.serving = self.serving
+
+    async def _drain(self, orderly: bool) -> None:
+        if self._scan:
+            self._scan.cancel()
+            self._scan = None
+        limits = self.blueprint.limits
+        busy = [s for s in self._seats.values() if not s.waiters and s.runner and s.runner.in_turn]
+        try:
+            await self.stop(busy, limits.drain_s)
+        except BaseException:
+            orderly = False
+            raise
+        finally:
+            await self.settle(limits.follow_up_s if orderly else 0)
+
+    async def _scan_for_work(self) -> None:
+        while True:
+            try:
+                await self._take_up(await self.store.owed(self.blueprint.name, now_ms()))
+            except PerdureError as error:
+                logger.error("Cannot look for owed work: %s", error)
+                await asyncio.sleep(FAULT_PAUSE_MS / 1000)
+            await asyncio.sleep(SCAN_S)
+
+    async def _take_up(self, logs: Sequence[LogInfo]) -> None:
+        now = now_ms()
+        self._paused = {log: until for log, until in self._paused.items() if until > now}
+        room = MAX_BACKGROUND_THREADS - sum(not seat.waiters for seat in self._seats.values())
+        free = [log for log in logs if not log.leased and log.id not in self._paused]
+        for log in free[: max(0, room)]:
+            with self.seat(log) as seat:
+                await self.start(seat)
+
+    async def _run(self, seat: Seat) -> None:
+        self.users += 1
+        try:
+            with self.seat(seat.log):
+                await self._hold(seat)
+        finally:
+            await self.leave()
+
+    async def _hold(self, seat: Seat) -> None:
+        fault: Exception | None = None
+        try:
+            if lease := await self.store.acquire(seat.log.id):
+                seat.runner = Runner(self, seat, seat.log, lease)
+                await seat.runner.run()
+            elif seat.waiters:
+                await asyncio.sleep(POLL_S)
+        except LeaseLost:
+            pass  # those who wait will follow the runner that has it now
+        except Exception as error:
+            fault = error
+            self._paused[seat.log.id] = now_ms() + FAULT_PAUSE_MS
+            if not seat.waiters:
+                trace = None if isinstance(error, PerdureError) else error
+                logger.error("Thread %r stopped: %s", seat.log.name, error, exc_info=trace)
+        finally:
+            seat.runner_left(fault)

@@ -1,0 +1,60 @@
+"""Getting a thread's current fold at the cost of what is new, or at most of what is visible."""
+
+import contextlib
+import threading
+
+import msgspec
+
+from perdure.core.mount import Fold, Mount
+from perdure.errors import StoreError
+from perdure.store.contract import Store
+
+CACHED_THREADS = 64
+CACHED_TOKENS = 4_000_000
+SNAPSHOT_EVENTS = 400
+
+
+class Folds:
+    """Keeps recent folds in memory. A fold has one user at a time: `take` removes it."""
+
+    def __init__(self, mount: Mount) -> None:
+        self._mount = mount
+        self._recent: dict[str, Fold] = {}
+        self._lock = threading.Lock()
+
+    async def take(self, store: Store, log: str) -> Fold:
+        with self._lock:
+            fold = self._recent.pop(log, None)
+        if fold is None or fold.thread.head > await store.head(log):  # restored from a backup
+            fold = Fold(self._mount)
+            if snapshot := await store.get_snapshot(log, self._mount.fingerprint):
+                with contextlib.suppress(msgspec.DecodeError):  # it is derived, so fold afresh
+                    fold = Fold(self._mount, snapshot)
+        await catch_up(store, log, fold)
+        return fold
+
+    def keep(self, log: str, fold: Fold) -> None:
+        with self._lock:
+            self._recent[log] = fold
+            tokens = sum(kept.thread.view.tokens for kept in self._recent.values())
+            while len(self._recent) > CACHED_THREADS or tokens > CACHED_TOKENS:
+                tokens -= self._recent.pop(next(iter(self._recent))).thread.view.tokens
+
+
+async def catch_up(store: Store, log: str, fold: Fold) -> None:
+    async for record in store.scan(log, fold.thread.head):
+        try:
+            fold.apply(record)
+        except (ValueError, LookupError) as error:
+            raise StoreError(
+                f"A thread's log is damaged at position {record.seq} ({error}). Run `perdure "
+                "verify`, and restore the store from a backup."
+            ) from error
+
+
+async def snapshot_if_useful(store: Store, log: str, fold: Fold) -> None:
+    """A snapshot copies the view, so it pays only once most of the log is out of view."""
+    thread = fold.thread
+    if thread.head - fold.snapshot_head > SNAPSHOT_EVENTS + 4 * len(thread.view.entries):
+        fold.snapshot_head = thread.head
+        await store.put_snapshot(log, fold.mount.fingerprint, fold.snapshot())

@@ -1,0 +1,42 @@
+"""Right of way on a server that works on one request at a time, such as the local model.
+
+Follow-up calls wait until the server has been quiet for a moment, and a turn's request interrupts
+them, so that they never make a conversation feel stuck. They are owed still, and run later.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncIterator
+from typing import Any
+
+QUIET_S = 0.3  # longer than the gap between two steps with a quick tool
+
+
+class Lane:
+    def __init__(self) -> None:
+        self._urgent = 0
+        self._free_at = 0.0
+        self._yielding: set[asyncio.Task[Any]] = set()
+
+    @contextlib.asynccontextmanager
+    async def urgent(self) -> AsyncIterator[None]:
+        self._urgent += 1
+        for task in self._yielding:
+            task.cancel()
+        try:
+            yield
+        finally:
+            self._urgent -= 1
+            self._free_at = time.monotonic() + QUIET_S
+
+    @contextlib.asynccontextmanager
+    async def yielding(self) -> AsyncIterator[None]:
+        while self._urgent or time.monotonic() < self._free_at:
+            await asyncio.sleep(QUIET_S / 3)
+        tasks = set(filter(None, [asyncio.current_task()]))
+        self._yielding |= tasks
+        try:
+            yield
+        finally:
+            self._yielding -= tasks

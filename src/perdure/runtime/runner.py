@@ -1,0 +1,441 @@
+"""The loop that runs what one thread owes, for as long as it holds the thread's lease.
+
+Each pass folds the outcomes of finished effects, folds whatever the core derives from them, adds
+the marks of the effects to start, commits all that as one batch, and only then starts the effects.
+Recovery is this same loop on an old log.
+
+The fold runs ahead of the log during a pass. The commit is conditional on the head and on the
+lease: if input arrived meanwhile, the fold is rebuilt and the pass made again from the same
+outcomes, and if the lease was lost, nothing is recorded or started.
+"""
+
+import asyncio
+import contextlib
+import logging
+import math
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Protocol, TypeVar, cast
+
+from perdure.core import events as ev
+from perdure.core import machine
+from perdure.core.attempts import Attempt, Wait
+from perdure.core.component import Effect, Moment
+from perdure.core.event import Event, Record
+from perdure.core.log import HeadMoved, LogInfo
+from perdure.core.mount import Fold
+from perdure.core.request import ModelInfo
+from perdure.core.text import clean
+from perdure.core.thread import Thread
+from perdure.errors import StoreError
+from perdure.models.codec import Encoder
+from perdure.models.draft import Draft
+from perdure.runtime.caller import Caller, Flight
+from perdure.runtime.folds import Folds, catch_up, snapshot_if_useful
+from perdure.store.contract import Lease, Standing, Store, now_ms, wake
+
+T = TypeVar("T")
+
+MAX_ROUNDS = 10_000  # of deriving events in one pass; a component that never settles is a bug
+CANCEL_WAIT_S = 5.0  # for an effect that ignores its cancellation
+FOLLOW_UP_RETRY_MS = 60_000  # after a follow-up raised
+
+logger = logging.getLogger("perdure")
+
+
+class Host(Protocol):
+    """What a runner needs from the engine."""
+
+    store: Store
+    folds: Folds
+    caller: Caller
+
+    async def finish_follow_ups(self, runner: "Runner", timeout_s: float) -> None: ...
+
+
+class Audience(Protocol):
+    """Those who wait on a thread."""
+
+    @property
+    def admit(self) -> float:
+        """The last message that someone here wants answered."""
+
+    def committed(self, events: Sequence[Event]) -> None: ...
+
+    def drafted(self) -> None: ...
+
+
+@dataclass(slots=True)
+class _Job:
+    key: str
+    run: Callable[[], Awaitable[Sequence[Event]]]
+    interrupted: Callable[[], Sequence[Event]]
+    follow_up: bool
+    flight: Flight | None = None
+    task: asyncio.Task[Sequence[Event]] | None = None
+    cancelled: bool = False
+
+
+@dataclass(slots=True)
+class _Outcome:
+    events: Sequence[Event]
+    job: _Job | None = None
+    saved: asyncio.Future[None] | None = None
+
+
+class Runner:
+    """Also the `Runtime` that the thread's effects are given."""
+
+    def __init__(self, host: Host, audience: Audience, log: LogInfo, lease: Lease) -> None:
+        self.log = log
+        self.logs = host.store
+        self.committed = 0  # the head, as far as this runner knows
+        self.recovered = 0  # the turn that was under way when it took the thread
+        self.flight: Flight | None = None  # the conversation's latest request
+        self._host = host
+        self._audience = audience
+        self._lease = lease
+        self._fold: Fold
+        self._ahead = True  # the fold holds events that the log may not
+        self._newest = 0  # the highest head that the store has announced
+        self._encoder = Encoder()
+        self._jobs: dict[str, _Job] = {}
+        self._outcomes: list[_Outcome] = []
+        self._side_calls: dict[str, tuple[Sequence[ModelInfo], asyncio.Future[Event]]] = {}
+        self._broken: set[str] = set()  # follow-ups that raised
+        self._once: tuple[int, dict[str, asyncio.Future[Any]]] = (0, {})
+        self._due_ms = now_ms()
+        self._wake_ms = math.inf
+        self._stop_ms = math.inf
+        self._stopping = False
+        self._fatal: BaseException | None = None
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+
+    @property
+    def following_up(self) -> bool:
+        return any(job.follow_up for job in self._jobs.values())
+
+    @property
+    def in_turn(self) -> bool:
+        return not self.committed or self._fold.thread.active is not None
+
+    def poke(self) -> None:
+        self._changed.set()
+
+    def stop(self, grace_s: float = 0) -> None:
+        """Start nothing more, and after `grace_s` interrupt what is still running."""
+        self._stopping = True
+        self._stop_ms = min(self._stop_ms, now_ms() + grace_s * 1000)
+        self.poke()
+
+    async def run(self) -> None:
+        """Run until nothing more is wanted. Cancelling it is an orderly stop."""
+        unwatch = self._host.store.watch(self.log.id, self._on_head)
+        try:
+            while True:
+                try:
+                    if await self._turn_over():
+                        return
+                except asyncio.CancelledError:
+                    self.stop()
+        except BaseException:
+            self._cancel(self._jobs.values())
+            with contextlib.suppress(StoreError):
+                await self._host.store.release(self._lease)
+            raise
+        finally:
+            unwatch()
+            for made in self._once[1].values():
+                made.cancel()
+
+    # The loop
+
+    async def _turn_over(self) -> bool:
+        """Make one pass and wait for a change. Returns True once the lease is given up."""
+        self._changed.clear()
+        if self._fatal:
+            raise self._fatal
+        await self._refresh()
+        try:
+            await self._pass()
+            if not (self._jobs or self._outcomes) and (self._stopping or self._wake_ms == math.inf):
+                await self._release()
+                return True
+        except HeadMoved:
+            self._newest = self.committed + 1
+            return False
+        await snapshot_if_useful(self._host.store, self.log.id, self._fold)
+        await self._sleep()
+        return False
+
+    async def _refresh(self) -> None:
+        store, log = self._host.store, self.log.id
+        if self._ahead:
+            self._fold = await self._host.folds.take(store, log)
+            if not self.committed and self._fold.thread.turn:
+                self.recovered = self._fold.thread.turn.id
+        elif self._newest > self.committed:
+            await catch_up(store, log, self._fold)
+        self._ahead, self.committed = False, self._fold.thread.head
+
+    async def _pass(self) -> None:
+        now, outcomes = now_ms(), self._outcomes[:]
+        batch: list[Event] = []
+
+        def emit(events: Sequence[Event]) -> None:
+            for event in events:
+                self._ahead = True
+                self._fold.apply(Record(self._fold.thread.head + 1, now, event))
+                batch.append(event)
+
+        for outcome in outcomes:
+            emit(outcome.events)
+            if outcome.job and self._jobs.get(outcome.job.key) is outcome.job:
+                del self._jobs[outcome.job.key]
+        moment = self._moment(now)
+        starting = [] if self._stopping else self._derive(moment, emit)
+        if batch:
+            owes_more = any(job.follow_up for job in starting) or self.following_up
+            await self._commit(batch, now, self._standing(owes_more))
+        del self._outcomes[: len(outcomes)]
+        for outcome in outcomes:
+            if outcome.saved and not outcome.saved.done():
+                outcome.saved.set_result(None)
+        for job in starting:
+            self._start(job)
+        if batch:
+            self._answer_side_calls(batch)
+            self._audience.committed(batch)
+
+    def _derive(self, moment: Moment, emit: Callable[[Sequence[Event]], None]) -> list[_Job]:
+        """Emit the events that are owed, then the marks of the jobs to start, and return those."""
+        for _ in range(MAX_ROUNDS):
+            owed = [*self._plan(moment)]
+            for call, (models, answer) in self._side_calls.items():
+                idle = machine.attempt_key(call) not in self._jobs and not answer.done()
+                if idle and call in moment.thread.side_calls:
+                    owed += machine.plan_side_call(moment, call, models)
+            if not (events := [item for item in owed if isinstance(item, Event)]):
+                break
+            emit(events)
+        else:
+            raise RuntimeError(f"a component keeps emitting {type(events[0]).__name__}")
+        self._wake_ms = math.inf
+        jobs: list[_Job] = []
+        for item in owed:
+            if isinstance(item, Attempt):
+                jobs.append(job := self._attempt_job(item))
+                emit([cast(Flight, job.flight).mark])
+            elif isinstance(item, Effect):
+                jobs += self._effect_job(item, emit, follow_up=False)
+            elif isinstance(item, Wait):
+                self._wake_ms = min(self._wake_ms, item.due_ms)
+            else:
+                self._cancel([job for job in self._jobs.values() if not job.follow_up])
+        for effect in machine.follow_ups(self._fold, moment):
+            jobs += self._effect_job(effect, emit, follow_up=True)
+        return jobs
+
+    def _plan(self, moment: Moment) -> machine.Plan:
+        try:
+            return machine.plan(self._fold, moment)
+        except Exception as error:
+            if moment.thread.active is None:
+                raise
+            return self._failure(error)
+
+    def _moment(self, now: int) -> Moment:
+        caller = self._host.caller
+        return Moment(
+            self._fold.thread,
+            caller.limits,
+            caller.roster.main,
+            self._fold.mount.tools,
+            now,
+            [key for key, job in self._jobs.items() if not job.follow_up],
+            self._audience.admit,
+        )
+
+    def _standing(self, owes_follow_up: bool) -> Standing:
+        status = self._fold.thread.status
+        return Standing(status, self._due_ms if owes_follow_up or status == "running" else None)
+
+    async def _commit(self, batch: list[Event], now: int, standing: Standing) -> None:
+        if self._stopping:  # follow-ups were not asked for, so have the next runner look
+            standing = Standing(standing.status, self._due_ms)
+        expected, self.committed = self.committed, self._fold.thread.head
+        try:
+            await self._see_through(
+                self._host.store.append(
+                    self.log.id,
+                    batch,
+                    expected_head=expected,
+                    lease=self._lease,
+                    standing=standing,
+                    at_ms=now,
+                )
+            )
+        except BaseException:
+            self.committed = expected
+            raise
+        self._ahead = False
+
+    async def _see_through(self, write: Awaitable[T]) -> T:
+        """Learn how a write ended even if cancelled meanwhile: the stop depends on it."""
+        future = asyncio.ensure_future(write)
+        while not future.done():
+            try:
+                await asyncio.shield(future)
+            except asyncio.CancelledError:
+                self.stop()
+        return future.result()
+
+    async def _release(self) -> None:
+        store = self._host.store
+        owed = {effect.key for effect in machine.follow_ups(self._fold, self._moment(now_ms()))}
+        standing = self._standing(bool(owed))
+        if owed and owed <= self._broken and standing.status != "running":
+            standing = Standing(standing.status, now_ms() + FOLLOW_UP_RETRY_MS)
+        await snapshot_if_useful(store, self.log.id, self._fold)
+        await self._see_through(
+            store.release(self._lease, expected_head=self.committed, standing=standing)
+        )
+        self._host.folds.keep(self.log.id, self._fold)
+
+    async def _sleep(self) -> None:
+        until = self._wake_ms
+        if self._stopping:
+            until = self._stop_ms
+            if until <= now_ms():
+                self._cancel(self._jobs.values())
+                until = math.inf
+        if until == math.inf:
+            await self._changed.wait()
+            return
+        timer = self._loop.call_later((until - now_ms()) / 1000, self._changed.set)
+        try:
+            await self._changed.wait()
+        finally:
+            timer.cancel()
+
+    def _on_head(self, head: int) -> None:
+        if head > self.committed:
+            self._newest = head
+            wake(self._loop, self._changed)
+
+    # Jobs
+
+    def _effect_job(
+        self, effect: Effect, emit: Callable[[Sequence[Event]], None], *, follow_up: bool
+    ) -> list[_Job]:
+        if effect.key in self._jobs or effect.key in self._broken:
+            return []
+        emit(effect.marks)
+        return [_Job(effect.key, partial(effect.run, self), lambda: effect.interrupted, follow_up)]
+
+    def _attempt_job(self, attempt: Attempt) -> _Job:
+        thread, call = self._fold.thread, attempt.call
+        encoder = Encoder() if call else self._encoder
+        draft = Draft() if call else Draft(self._audience.drafted)
+        flight = Flight(self._host.caller, thread, attempt, encoder, draft)
+        follow_up = bool(call) and thread.side_calls[call].follow_up
+        run = partial(flight.run, self._thread)
+        return _Job(machine.attempt_key(call), run, flight.interrupted, follow_up, flight)
+
+    def _thread(self) -> Thread:
+        return self._fold.thread
+
+    def _start(self, job: _Job) -> None:
+        self._jobs[job.key] = job
+        if job.flight and not job.flight.mark.call:
+            self.flight = job.flight
+        job.task = asyncio.ensure_future(job.run())
+        job.task.add_done_callback(lambda _: self._finish(job))
+
+    def _cancel(self, jobs: Iterable[_Job]) -> None:
+        for job in list(jobs):
+            if job.task and not job.cancelled:
+                job.cancelled = True
+                job.task.cancel()
+                self._loop.call_later(CANCEL_WAIT_S, self._finish, job)
+
+    def _finish(self, job: _Job) -> None:
+        task, job.task = job.task, None
+        if task is None:
+            return
+        if task.cancelled() or not task.done():
+            events = job.interrupted()
+        elif (error := task.exception()) is None:
+            events = task.result()
+        elif isinstance(error, StoreError) or job.flight or not isinstance(error, Exception):
+            self._fatal, events = error, ()
+        elif job.follow_up:
+            logger.error("Follow-up work %s failed, and stays owed", job.key, exc_info=error)
+            self._broken.add(job.key)
+            events = ()
+        else:
+            events = self._failure(error)
+        self._outcomes.append(_Outcome(events, job))
+        self.poke()
+
+    def _failure(self, error: Exception) -> list[Event]:
+        """Fail the turn over an exception in a component or in a function that it was given."""
+        logger.debug("A component failed the turn", exc_info=error)
+        turn = self._fold.thread.active
+        queued = (event for outcome in self._outcomes for event in outcome.events)
+        if turn is None or any(isinstance(event, ev.TurnFailed) for event in queued):
+            return []
+        notes = " ".join(getattr(error, "__notes__", ()))
+        detail = f"{type(error).__name__}: {error}. {notes or 'Fix that code, then resume.'}"
+        return [machine.fail(turn, "component_failed", clean(detail))]
+
+    def _answer_side_calls(self, batch: Sequence[Event]) -> None:
+        for event in batch if self._side_calls else ():
+            if isinstance(event, ev.ModelReplied | ev.SideCallAbandoned):
+                _, answer = self._side_calls.get(event.call, ((), None))
+                if answer and not answer.done():
+                    answer.set_result(event)
+
+    # What effects may do
+
+    async def record(self, *events: Event) -> None:
+        saved = self._loop.create_future()
+        self._outcomes.append(_Outcome(events, saved=saved))
+        self.poke()
+        await saved
+
+    def models(self, component: str) -> Sequence[ModelInfo]:
+        roster = self._host.caller.roster
+        return roster.by_component[component] or self._moment(0).usable_models() or roster.main
+
+    async def call_model(
+        self, opened: ev.SideCallOpened, models: Sequence[ModelInfo]
+    ) -> ev.ModelReplied | ev.SideCallAbandoned:
+        call, answer = opened.call, self._loop.create_future()
+        self._side_calls[call] = (models, answer)
+        try:
+            if call not in self._fold.thread.side_calls:
+                if recorded := await self.logs.find(self.log.id, ev.side_key(call)):
+                    return cast(ev.ModelReplied | ev.SideCallAbandoned, recorded.event)
+                await self.record(opened)
+            self.poke()
+            return cast(ev.ModelReplied | ev.SideCallAbandoned, await answer)
+        finally:
+            del self._side_calls[call]
+            self._cancel(filter(None, [self._jobs.get(machine.attempt_key(call))]))
+
+    async def once(self, name: str, make: Callable[[], Awaitable[T]]) -> T:
+        turn = self._fold.thread.open_turn().id
+        if self._once[0] != turn:
+            self._once = (turn, {})
+        made = self._once[1]
+        if name not in made or (made[name].done() and made[name].exception()):
+            made[name] = asyncio.ensure_future(make())
+        return cast(
+            T, made[name].result() if made[name].done() else await asyncio.shield(made[name])
+        )
+
+    async def finish_follow_ups(self, timeout_s: float) -> None:
+        await self._host.finish_follow_ups(self, timeout_s)

@@ -1,0 +1,60 @@
+"""A thread as one event loop sees it: its runner, if that is here, and who waits on it."""
+
+import asyncio
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from perdure.core import events as ev
+from perdure.core.event import Event
+from perdure.core.log import LogInfo
+from perdure.runtime.runner import Runner
+
+
+@dataclass(eq=False, slots=True)
+class Waiter:
+    turn: float  # the last turn that it waits for
+    live: bool = False  # wake it for every change, and not only for a turn's outcome
+    changed: asyncio.Event = field(default_factory=asyncio.Event)
+    error: BaseException | None = None
+
+
+class Seat:
+    def __init__(self, log: LogInfo) -> None:
+        self.log = log
+        self.runner: Runner | None = None
+        self.task: asyncio.Task[None] | None = None
+        self.waiters: list[Waiter] = []
+        self.serving = False  # run every message, and not only those that are waited for
+        self.own_turns: set[int] = set()  # sent or continued from here
+        self.submitting = asyncio.Lock()
+        self.users = 0
+        self._wanted = 0.0
+
+    @property
+    def admit(self) -> float:
+        """A mere caller leaves later messages to their senders, as it might exit in mid-turn."""
+        return math.inf if self.serving else self._wanted
+
+    def join(self, waiter: Waiter) -> None:
+        self.waiters.append(waiter)
+        self._wanted = max(self._wanted, waiter.turn)
+
+    def leave(self, waiter: Waiter) -> None:
+        self.waiters.remove(waiter)
+        self._wanted = max((other.turn for other in self.waiters), default=0)
+
+    def committed(self, events: Sequence[Event]) -> None:
+        outcome = any(type(event) in (ev.TurnEnded, ev.TurnFailed) for event in events)
+        for waiter in self.waiters:
+            if outcome or waiter.live:
+                waiter.changed.set()
+
+    def drafted(self) -> None:
+        self.committed(())
+
+    def runner_left(self, error: BaseException | None) -> None:
+        self.runner = self.task = None
+        for waiter in self.waiters:
+            waiter.error = error
+            waiter.changed.set()

@@ -1,0 +1,199 @@
+"""Which turn a message belongs to, and waiting for that turn wherever it runs."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import cast
+
+from perdure.core import events as ev
+from perdure.core.event import Event, Record
+from perdure.core.log import KeyTaken, LogInfo
+from perdure.core.thread import Thread
+from perdure.errors import InputError
+from perdure.models.draft import Channel
+from perdure.runtime.engine import POLL_S, Engine
+from perdure.runtime.seat import Seat, Waiter
+from perdure.store.contract import Standing, Store, now_ms
+
+ANY_EPOCH = -1  # only the turn's end settles such a ticket, and no failure on the way
+
+
+@dataclass(frozen=True, slots=True)
+class Ticket:
+    """One epoch of one turn."""
+
+    turn: int
+    message_id: str
+    epoch: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """Live output of the request that was marked last."""
+
+    channel: Channel
+    text: str
+
+
+async def post(store: Store, log: str, event: Event) -> int | None:
+    """Append input, and return its position, or None if its key is already there."""
+    try:
+        return await store.append(log, [event], standing=Standing("running", now_ms()))
+    except KeyTaken:
+        return None
+
+
+async def peek(engine: Engine, log: LogInfo) -> Thread:
+    """The thread's state now, to be read before the next await."""
+    fold = await engine.folds.take(engine.store, log.id)
+    engine.folds.keep(log.id, fold)
+    return fold.thread
+
+
+async def submit(
+    engine: Engine, seat: Seat, message: ev.MessageReceived, *, has_id: bool, waits: bool
+) -> Ticket:
+    """Make a message durable, or find the turn that it continues."""
+    store, log = engine.store, seat.log
+    async with seat.submitting:
+        if has_id:
+            ticket = await _resent(store, log, message)
+        else:
+            ticket = await _continued(engine, seat, message.text, queued_too=waits)
+        if ticket is None:
+            await engine.resolve_models()  # a wrong set-up is refused before anything is stored
+            seq = await post(store, log.id, message)
+            ticket = Ticket(seq, message.id) if seq else await _resent(store, log, message)
+        if ticket is None:
+            raise RuntimeError(f"the key of message {message.id!r} is taken, and not found")
+        seat.own_turns.add(ticket.turn)
+        return ticket
+
+
+async def take_up(engine: Engine, seat: Seat) -> Ticket:
+    """The ticket for the last turn of a thread, with all that it owes set going."""
+    thread = await peek(engine, seat.log)
+    unfinished, last_turn = thread.unfinished(), thread.last_turn
+    if not unfinished:
+        if seat.log.due_ms is not None:  # follow-up work
+            await engine.resolve_models()
+            await engine.start(seat)
+        (record,) = await engine.store.read(seat.log.id, last_turn - 1, limit=1)
+        return Ticket(last_turn, cast(ev.MessageReceived, record.event).id, ANY_EPOCH)
+    turn = max(unfinished)
+    return await reopen(engine.store, seat.log, turn, unfinished[turn].id)
+
+
+async def reopen(store: Store, log: LogInfo, turn: int, message_id: str) -> Ticket:
+    """The ticket for a turn's latest epoch, which is a new one if the turn has failed."""
+    epoch = 0
+    if not await store.find(log.id, ev.end_key(turn)):
+        while await store.find(log.id, ev.failure_key(turn, epoch)):
+            epoch += 1
+            if await post(store, log.id, ev.TurnResumed(turn, epoch)):
+                break
+        return Ticket(turn, message_id, epoch)
+    return Ticket(turn, message_id, ANY_EPOCH)
+
+
+async def _resent(store: Store, log: LogInfo, message: ev.MessageReceived) -> Ticket | None:
+    record = await store.find(log.id, message.key())
+    if record is None or not isinstance(first := record.event, ev.MessageReceived):
+        return None
+    if first.text != message.text or json.loads(first.context) != json.loads(message.context):
+        raise InputError(
+            f"The message_id {message.id!r} was already used in thread {log.name!r} with a "
+            "different text or context. Give each new message an id of its own."
+        )
+    return await reopen(store, log, record.seq, first.id)
+
+
+async def _continued(engine: Engine, seat: Seat, text: str, *, queued_too: bool) -> Ticket | None:
+    """The unfinished turn with this text that its sender has left, if there is one."""
+    log = await engine.store.find_log(seat.log.kind, seat.log.owner, seat.log.name)
+    if log is None or log.status == "idle" or (log.leased and seat.task is None):
+        return None
+    thread = await peek(engine, log)
+    for turn, message in thread.unfinished().items():
+        begun = thread.turn is not None and thread.turn.id == turn
+        if begun and thread.active is None:
+            left = True
+        elif seat.runner:
+            left = turn == seat.runner.recovered and turn not in seat.own_turns
+        else:
+            left = (begun or queued_too) and turn not in seat.own_turns
+        if left and message.text == text and turn not in thread.cancelled:
+            return await reopen(engine.store, log, turn, message.id)
+    return None
+
+
+async def outcome(store: Store, log: str, ticket: Ticket) -> Record | None:
+    """The TurnFailed or TurnEnded that settles a ticket, if it is in the log."""
+    # In this order, or a failure and the closing of its turn might both slip in between.
+    ended = await store.find(log, ev.end_key(ticket.turn))
+    return await store.find(log, ev.failure_key(ticket.turn, ticket.epoch)) or ended
+
+
+async def watch(
+    engine: Engine, seat: Seat, ticket: Ticket, *, live: bool
+) -> AsyncGenerator[Record | Piece]:
+    """Run a turn, or follow it elsewhere. The last item is its outcome.
+
+    With `live`, the records since its message come first, with the reply's pieces between them. A
+    slow reader costs no memory: it keeps a place in the log and one in the draft.
+    """
+    store, log = engine.store, seat.log.id
+    waiter, settled = Waiter(ticket.turn, live), False
+    position, mark, shown, nudged = ticket.turn, 0, 0, False
+    seat.join(waiter)
+    try:
+        while True:
+            waiter.changed.clear()
+            runner = seat.runner
+            if not (live and runner and runner.committed == position):
+                last = await outcome(store, log, ticket)
+                if live:
+                    async with contextlib.aclosing(store.scan(log, position)) as records:
+                        async for record in records:
+                            if _settles(record.event, ticket):
+                                last = record
+                                break
+                            position = record.seq
+                            if isinstance(event := record.event, ev.ModelCalled) and not event.call:
+                                mark, shown = record.seq, 0
+                            yield record
+                if last:
+                    settled = True
+                    yield last
+                    return
+            if live and runner and runner.flight and runner.flight.position == mark:
+                pieces = runner.flight.draft.pieces
+                while shown < len(pieces):
+                    shown += 1
+                    yield Piece(*pieces[shown - 1])
+            if waiter.error:
+                raise waiter.error
+            if seat.task is None or not nudged:
+                await engine.resolve_models()
+                await engine.start(seat)
+                nudged = True
+            await waiter.changed.wait()
+    finally:
+        seat.leave(waiter)
+        if not (engine.serving or seat.waiters):
+            await _let_go(engine, seat, settled)
+
+
+def _settles(event: Event, ticket: Ticket) -> bool:
+    return event.key() in (ev.end_key(ticket.turn), ev.failure_key(ticket.turn, ticket.epoch))
+
+
+async def _let_go(engine: Engine, seat: Seat, settled: bool) -> None:
+    """Leave nothing running behind a caller but follow-up work."""
+    if not settled:
+        await engine.stop([seat])
+    # Nobody is waited for, so a runner with no follow-up work is about to leave by itself.
+    while seat.task and not (seat.waiters or (seat.runner and seat.runner.following_up)):
+        await asyncio.wait([seat.task], timeout=POLL_S)

@@ -1,0 +1,135 @@
+"""What every back end provides. `tests/store/test_contract.py` is its test suite.
+
+The store knows logs, and no features. It is safe to share between threads and event loops, and
+several processes may open the same one.
+"""
+
+import asyncio
+import contextlib
+import time
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+
+from msgspec import Struct
+
+from perdure.core.event import Event, Record, Source
+from perdure.core.log import LogInfo, Logs
+
+PAGE = 1000  # records read at a time
+
+
+def now_ms() -> int:
+    return time.time_ns() // 1_000_000
+
+
+class Standing(Struct, frozen=True):
+    """What the catalogue says of a log after an append."""
+
+    status: str
+    due_ms: int | None
+
+
+class Lease(Struct, frozen=True):
+    """The right to run a log. A later lease on it has a higher `fence`."""
+
+    log: str
+    fence: int
+
+
+class LeaseLost(Exception):
+    """Another runner has taken the log. Nothing of the batch was written."""
+
+
+class Store(Logs, ABC):
+    location: str  # for messages
+
+    @abstractmethod
+    def append(
+        self,
+        log: str,
+        events: Sequence[Event],
+        *,
+        expected_head: int | None = None,
+        lease: Lease | None = None,
+        standing: Standing | None = None,
+        at_ms: int | None = None,
+    ) -> Awaitable[int]:
+        """Write a batch and its standing in one transaction, and return the new head.
+
+        Raises LeaseLost, HeadMoved or KeyTaken, checked in that order.
+        """
+
+    @abstractmethod
+    async def head(self, log: str) -> int: ...
+
+    @abstractmethod
+    def watch(self, log: str, on_head: Callable[[int], None]) -> Callable[[], None]:
+        """Have `on_head` called, in any thread, when the log grows. Returns how to stop."""
+
+    @abstractmethod
+    async def list_logs(
+        self, *, kind: str | None = None, owner: str | None = None, limit: int | None = None
+    ) -> list[LogInfo]:
+        """The catalogue, most recently written first."""
+
+    @abstractmethod
+    async def owed(self, agent: str, by_ms: int, *, owner: str | None = None) -> list[LogInfo]:
+        """An agent's logs with work due by then, longest overdue first, found without a scan."""
+
+    @abstractmethod
+    async def acquire(self, log: str) -> Lease | None:
+        """Take the lease, unless a live runner has it."""
+
+    @abstractmethod
+    async def release(
+        self, lease: Lease, *, expected_head: int | None = None, standing: Standing | None = None
+    ) -> None:
+        """Give the lease up. Raises HeadMoved, and keeps it, if there is input to look at."""
+
+    @abstractmethod
+    async def derived_from(self, source: Source) -> list[tuple[str, int]]:
+        """The (log, position) of every event with a source that overlaps this one."""
+
+    @abstractmethod
+    async def put_snapshot(self, log: str, fingerprint: str, data: bytes) -> None:
+        """Replace a log's snapshot. Snapshots are derived, and may be deleted at any time."""
+
+    @abstractmethod
+    async def get_snapshot(self, log: str, fingerprint: str) -> bytes | None: ...
+
+    @abstractmethod
+    async def check(self) -> list[str]:
+        """Faults in the database itself, its positions and its objects."""
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    async def scan(self, log: str, after: int = 0) -> AsyncGenerator[Record]:
+        """`read`, a page at a time."""
+        while True:
+            page = await self.read(log, after, limit=PAGE)
+            for record in page:
+                yield record
+            if len(page) < PAGE:
+                return
+            after = page[-1].seq
+
+    async def follow(self, log: str, after: int = 0) -> AsyncGenerator[Record]:
+        """The records past `after`, and then each new one, from any process, without end."""
+        loop, grown = asyncio.get_running_loop(), asyncio.Event()
+        unwatch = self.watch(log, lambda _: wake(loop, grown))
+        try:
+            while True:
+                grown.clear()
+                async for record in self.scan(log, after):
+                    after = record.seq
+                    yield record
+                await grown.wait()
+        finally:
+            unwatch()
+
+
+def wake(loop: asyncio.AbstractEventLoop, event: asyncio.Event) -> None:
+    """Set an event from another thread, unless its loop has closed."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(event.set)

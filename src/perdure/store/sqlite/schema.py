@@ -1,0 +1,127 @@
+"""The SQLite format, its migrations, and opening a file without harming one that is not ours."""
+
+import sqlite3
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from perdure.errors import StoreError
+
+APPLICATION_ID = 0x50524455  # "PRDU"
+BUSY_TIMEOUT_S = 30.0
+
+# Migration n takes a store from format n - 1 to format n. A released one is never edited.
+MIGRATIONS: Sequence[Sequence[str]] = (
+    (
+        """CREATE TABLE logs (
+            number INTEGER PRIMARY KEY AUTOINCREMENT,
+            id TEXT NOT NULL UNIQUE,
+            kind TEXT NOT NULL,
+            owner TEXT,  -- owner and name are null in the tombstone of a dropped log
+            name TEXT,
+            agent TEXT NOT NULL,
+            status TEXT NOT NULL DEFAULT 'idle',
+            due_ms INTEGER,
+            head INTEGER NOT NULL DEFAULT 0,
+            created_ms INTEGER NOT NULL,
+            updated_ms INTEGER NOT NULL,
+            fence INTEGER NOT NULL DEFAULT 0,
+            holder TEXT,
+            UNIQUE (kind, owner, name)
+        )""",
+        "CREATE INDEX logs_owed ON logs (agent, due_ms) WHERE due_ms IS NOT NULL",
+        # Packing (log, seq) into the row id keeps a log together and saves an index per commit.
+        """CREATE TABLE events (
+            place INTEGER PRIMARY KEY,
+            log INTEGER AS (place >> 32),
+            seq INTEGER AS (place & 0xffffffff),
+            at_ms INTEGER NOT NULL,
+            type TEXT NOT NULL,
+            version INTEGER NOT NULL,
+            ignorable INTEGER NOT NULL,
+            erased INTEGER NOT NULL DEFAULT 0,
+            key TEXT,
+            control BLOB NOT NULL,
+            content BLOB
+        )""",
+        "CREATE UNIQUE INDEX events_key ON events (log, key) WHERE key IS NOT NULL",
+        """CREATE TABLE sources (
+            log TEXT NOT NULL,
+            first INTEGER NOT NULL,
+            last INTEGER NOT NULL,
+            place INTEGER NOT NULL,
+            PRIMARY KEY (log, first, last, place)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE object_refs (
+            digest TEXT NOT NULL,
+            place INTEGER NOT NULL,
+            PRIMARY KEY (digest, place)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE snapshots (
+            log INTEGER PRIMARY KEY,
+            fingerprint TEXT NOT NULL,
+            data BLOB NOT NULL
+        )""",
+    ),
+)
+
+
+def connect(path: Path) -> sqlite3.Connection:
+    return sqlite3.connect(
+        path, timeout=BUSY_TIMEOUT_S, isolation_level=None, check_same_thread=False
+    )
+
+
+def prepare(db: sqlite3.Connection, path: Path) -> None:
+    """Bring a store, or an empty file, to the current format. Any other file is only read."""
+    version = _format(db, path)
+    _use_wal(db)
+    db.execute("PRAGMA synchronous = FULL")
+    db.execute("PRAGMA secure_delete = ON")  # from the start, or moved rows leave copies behind
+    if version == len(MIGRATIONS):
+        return
+    db.execute("BEGIN IMMEDIATE")
+    with db:
+        for statements in MIGRATIONS[_format(db, path) :]:  # another process may have come first
+            for statement in statements:
+                db.execute(statement)
+        db.execute(f"PRAGMA application_id = {APPLICATION_ID}")
+        db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+
+
+def _format(db: sqlite3.Connection, path: Path) -> int:
+    application, version, tables = db.execute(
+        "SELECT *, (SELECT count(*) FROM sqlite_master) "
+        "FROM pragma_application_id, pragma_user_version"
+    ).fetchone()
+    # SQLite takes a file of one byte for an empty database.
+    empty = not (application or version or tables) and path.stat().st_size != 1
+    if application != APPLICATION_ID and not empty:
+        raise not_a_store(path)
+    if version > len(MIGRATIONS):
+        raise StoreError(
+            f"The store {path} has format {version}, and this Perdure reads up to format "
+            f"{len(MIGRATIONS)}. Upgrade Perdure. The store was left unchanged."
+        )
+    return int(version)
+
+
+def _use_wal(db: sqlite3.Connection) -> None:
+    # SQLite does not wait for this lock, so processes that create a store together must.
+    deadline = time.monotonic() + BUSY_TIMEOUT_S
+    while True:
+        try:
+            db.execute("PRAGMA journal_mode = WAL")
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.005)
+        else:
+            return
+
+
+def not_a_store(path: Path) -> StoreError:
+    return StoreError(
+        f"{path} is not a Perdure store, and was left unchanged. Give the path of a store, or of "
+        "a file that does not exist yet."
+    )

@@ -1,0 +1,142 @@
+"""The two threads that own a store's connections, so that no event loop waits for the disk.
+
+The writer commits whatever is queued in one transaction: concurrent threads share a sync, and a
+lone commit waits for nothing. The reader serves queries, and looks out for other processes' writes.
+"""
+
+import asyncio
+import contextlib
+import queue
+import sqlite3
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+from perdure.errors import StoreError
+from perdure.store.sqlite.faults import explain
+
+POLL_S = 0.05
+MAX_GROUP = 256
+
+T = TypeVar("T")
+Operation = Callable[[sqlite3.Connection], Any]
+_Job = tuple[Operation, asyncio.Future[Any]]
+_Outcome = tuple[asyncio.Future[Any], Any, BaseException | None]
+
+
+class _Owner:
+    def __init__(self, db: sqlite3.Connection, path: Path) -> None:
+        self._db = db
+        self._path = path
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="perdure-store", daemon=True)
+        self._thread.start()
+
+    def submit(self, operation: Callable[[sqlite3.Connection], T]) -> asyncio.Future[T]:
+        """Queue an operation. It runs even if the future is cancelled."""
+        if self._closed:
+            raise StoreError(f"The store {self._path} is closed. Open it again.")
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._jobs.put((operation, future))
+        return future
+
+    def close(self) -> None:
+        self._closed = True
+        self._jobs.put(None)
+        self._thread.join()
+        self._db.close()
+
+    def _serve(self) -> None:
+        raise NotImplementedError
+
+
+class Writer(_Owner):
+    def __init__(self, db: sqlite3.Connection, path: Path, on_commit: Callable[[], None]) -> None:
+        self._on_commit = on_commit
+        super().__init__(db, path)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            group = [job]
+            while len(group) < MAX_GROUP and not self._jobs.empty():
+                if (job := self._jobs.get()) is None:
+                    self._jobs.put(None)
+                    break
+                group.append(job)
+            outcomes = self._commit(group)
+            self._on_commit()
+            _deliver(outcomes)
+
+    def _commit(self, group: list[_Job]) -> list[_Outcome]:
+        db = self._db
+        try:
+            db.execute("BEGIN IMMEDIATE")
+            if len(group) == 1:
+                outcomes: list[_Outcome] = [(group[0][1], group[0][0](db), None)]
+            else:
+                outcomes = [self._attempt(*job) for job in group]
+            db.execute("COMMIT")
+        except Exception as error:
+            with contextlib.suppress(sqlite3.Error):
+                db.rollback()
+            return [(future, None, explain(error, self._path)) for _, future in group]
+        return outcomes
+
+    def _attempt(self, operation: Operation, future: asyncio.Future[Any]) -> _Outcome:
+        """Run one operation of a group, so that its refusal leaves the others standing."""
+        self._db.execute("SAVEPOINT one")
+        try:
+            outcome: _Outcome = (future, operation(self._db), None)
+        except sqlite3.OperationalError:
+            raise  # the transaction itself may be gone
+        except Exception as error:
+            self._db.execute("ROLLBACK TO one")
+            outcome = (future, None, explain(error, self._path))
+        self._db.execute("RELEASE one")
+        return outcome
+
+
+class Reader(_Owner):
+    def __init__(self, db: sqlite3.Connection, path: Path, poll: Operation) -> None:
+        self._poll = poll
+        super().__init__(db, path)
+
+    def _serve(self) -> None:
+        next_poll = 0.0
+        while True:
+            if time.monotonic() >= next_poll:
+                with contextlib.suppress(sqlite3.Error):  # a lasting fault fails the next query
+                    self._poll(self._db)
+                next_poll = time.monotonic() + POLL_S
+            try:
+                job = self._jobs.get(timeout=POLL_S)
+            except queue.Empty:
+                continue
+            if job is None:
+                return
+            try:
+                _deliver([(job[1], job[0](self._db), None)])
+            except Exception as error:
+                _deliver([(job[1], None, explain(error, self._path))])
+
+
+def _deliver(outcomes: list[_Outcome]) -> None:
+    by_loop: dict[asyncio.AbstractEventLoop, list[_Outcome]] = {}
+    for outcome in outcomes:
+        by_loop.setdefault(outcome[0].get_loop(), []).append(outcome)
+    for loop, own in by_loop.items():
+        with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            loop.call_soon_threadsafe(_resolve, own)
+
+
+def _resolve(outcomes: list[_Outcome]) -> None:
+    for future, value, error in outcomes:
+        if future.cancelled():
+            continue
+        if error is None:
+            future.set_result(value)
+        else:
+            future.set_exception(error)
