@@ -189,7 +189,7 @@ class Agent(Generic[T]):
     async def _settling(self, user: str | None) -> AsyncGenerator[None]:
         """Leave no work running behind a blocking call, since the program may end with it."""
         owner, patience_s = inputs.checked_user(user), 0.0
-        async with self._blueprint.engine() as engine:
+        async with self._blueprint.engine(with_store=False) as engine:
             try:
                 yield
                 patience_s = self._blueprint.limits.follow_up_s

@@ -9,6 +9,7 @@ import atexit
 import contextlib
 import functools
 import os
+import sys
 import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from typing import Any, ParamSpec, TypeVar
@@ -27,6 +28,7 @@ class _Portal:
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self.pid = os.getpid()
+        self.streams: set[AsyncGenerator[Any]] = set()
         self.thread = threading.Thread(target=self.loop.run_forever, name="perdure", daemon=True)
         self.thread.start()
         self.loop.call_soon_threadsafe(self._keep_connections)
@@ -37,10 +39,12 @@ class _Portal:
 
     def _close(self) -> None:
         async def leave() -> None:
+            for items in list(self.streams):  # abandoned half-read: an orderly stop, while we can
+                await items.aclose()
             await self._pool.leave()
 
         if self.pid == os.getpid():
-            with contextlib.suppress(TimeoutError):
+            with contextlib.suppress(TimeoutError, RuntimeError):
                 asyncio.run_coroutine_threadsafe(leave(), self.loop).result(_EXIT_S)
 
 
@@ -48,13 +52,17 @@ _portal: _Portal | None = None
 _starting = threading.Lock()
 
 
-def wait(awaitable: Awaitable[T]) -> T:
-    """Run an awaitable to its end, from code that is not async."""
+def _current() -> _Portal:
     global _portal
     with _starting:
         if _portal is None or _portal.pid != os.getpid():
             _portal = _Portal()
-        portal = _portal
+        return _portal
+
+
+def wait(awaitable: Awaitable[T]) -> T:
+    """Run an awaitable to its end, from code that is not async."""
+    portal = _current()
     if threading.current_thread() is portal.thread:
         if asyncio.iscoroutine(awaitable):
             awaitable.close()
@@ -88,11 +96,17 @@ def wrap(function: Callable[P, Awaitable[T]]) -> Callable[P, T]:
 
 def iterate(items: AsyncGenerator[T]) -> Iterator[T]:
     end: Any = object()
+    portal = _current()
+    portal.streams.add(items)
     try:
         while (item := wait(anext(items, end))) is not end:
             yield item
     finally:
-        wait(items.aclose())
+        portal.streams.discard(items)
+        if threading.current_thread() is portal.thread:  # the garbage collector runs anywhere
+            asyncio.ensure_future(items.aclose())  # noqa: RUF006
+        elif not sys.is_finalizing():
+            wait(items.aclose())
 
 
 def _await(done: threading.Event) -> None:

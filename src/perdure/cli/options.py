@@ -63,7 +63,7 @@ def agent_options(command: Callable[..., None]) -> Callable[..., None]:
             command(agent=loaded, out=out, **rest)
 
     for option in reversed(_AGENT_OPTIONS):
-        with_agent = option(with_agent)  # type: ignore[assignment]
+        with_agent = option(with_agent)
     return with_agent
 
 

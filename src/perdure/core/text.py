@@ -1,5 +1,6 @@
 """Text as every store and provider can take it: cleaned, measured and clipped."""
 
+from collections.abc import Callable
 from typing import Any
 
 MAX_JSON_DEPTH = 100
@@ -12,17 +13,22 @@ def clean(text: str) -> str:
     return text.replace("\x00", "\ufffd")
 
 
-def clean_json(value: Any, depth: int = 0) -> Any:
+def clean_json(value: Any, on_bytes: Callable[[bytes], Any] = bytes, depth: int = 0) -> Any:
     """`clean` every string and key of a JSON-like value. Raises ValueError if it is too deep."""
     if isinstance(value, str):
         return clean(value)
+    if isinstance(value, bytes):
+        return on_bytes(value)
     if not isinstance(value, dict | list | tuple):
         return value
     if depth >= MAX_JSON_DEPTH:
         raise ValueError(f"it is nested more than {MAX_JSON_DEPTH} levels deep")
     if isinstance(value, dict):
-        return {clean_json(k): clean_json(v, depth + 1) for k, v in value.items()}
-    return [clean_json(item, depth + 1) for item in value]
+        return {
+            clean(k) if isinstance(k, str) else k: clean_json(v, on_bytes, depth + 1)
+            for k, v in value.items()
+        }
+    return [clean_json(item, on_bytes, depth + 1) for item in value]
 
 
 def estimate_tokens(text: str) -> int:

@@ -50,12 +50,13 @@ class Blueprint:
         self.engines: dict[asyncio.AbstractEventLoop, Engine] = {}
 
     @contextlib.asynccontextmanager
-    async def engine(self) -> AsyncIterator["Engine"]:
+    async def engine(self, *, with_store: bool = True) -> AsyncIterator["Engine"]:
         loop = asyncio.get_running_loop()
         engine = self.engines.get(loop) or self.engines.setdefault(loop, Engine(self))
         engine.users += 1
         try:
-            await engine.open()
+            if with_store:
+                await engine.open()
             yield engine
         finally:
             await engine.leave()
@@ -118,6 +119,7 @@ class Engine:
 
     async def start(self, seat: Seat) -> None:
         """Run the thread here, unless a live runner elsewhere has it."""
+        await self.resolve_models()
         if seat.task is None:
             seat.task = asyncio.create_task(self._run(seat))
             # Whoever starts a task holds the seat and the engine until it has taken a step.
@@ -151,7 +153,6 @@ class Engine:
 
     async def follow_up(self, log: LogInfo) -> None:
         """Run a thread's follow-up work, for as long as the limits allow."""
-        await self.resolve_models()
         await self._take_up([log])
         await self.settle(self.blueprint.limits.follow_up_s, log.owner)
 

@@ -77,9 +77,6 @@ async def take_up(engine: Engine, seat: Seat) -> Ticket:
     thread = await peek(engine, seat.log)
     unfinished, last_turn = thread.unfinished(), thread.last_turn
     if not unfinished:
-        if seat.log.due_ms is not None:  # follow-up work
-            await engine.resolve_models()
-            await engine.start(seat)
         (record,) = await engine.store.read(seat.log.id, last_turn - 1, limit=1)
         return Ticket(last_turn, cast(ev.MessageReceived, record.event).id, ANY_EPOCH)
     turn = max(unfinished)
@@ -166,6 +163,8 @@ async def watch(
                             yield record
                 if last:
                     settled = True
+                    if not nudged and seat.log.due_ms and seat.log.status != "running":
+                        await engine.start(seat)  # for follow-up work that a crash cut short
                     yield last
                     return
             if live and runner and runner.flight and runner.flight.position == mark:
@@ -176,7 +175,6 @@ async def watch(
             if waiter.error:
                 raise waiter.error
             if seat.task is None or not nudged:
-                await engine.resolve_models()
                 await engine.start(seat)
                 nudged = True
             await waiter.changed.wait()

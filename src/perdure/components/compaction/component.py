@@ -131,14 +131,15 @@ class Compaction(Component[_State]):
                 return ()
         elif limit <= 0:
             return ()  # no history is small enough; the core names what is too large
-        elif not new or (not span.keep_from and view.entries[-1].role == "tool"):
-            # The newest item alone is too much. A clip of it is more use than a summary.
-            newest = view.unproven() if new else view.entries
-            room = limit - summary_room - _pinned_tokens(view.entries, span) if new else limit
-            if clipped := _clip_to_fit([e for e in newest if e.role == "tool" or not new], room):
+        elif not new:  # only the turn's message and a summary are left
+            return _clip_to_fit(view.entries, limit)
+        elif not span.keep_from and view.entries[-1].role == "tool":
+            # The newest results alone are too much. Clips of them are more use than a summary.
+            start = max(i for i, entry in enumerate(view.entries) if entry.calls)
+            needed = [e for e in view.entries if e.id == moment.turn.id] + [view.entries[start]]
+            room = limit - summary_room - sum(entry.tokens() for entry in needed)
+            if clipped := _clip_to_fit(view.entries[start + 1 :], room):
                 return clipped
-            if not new:
-                return ()
         run = partial(self._cut, span, state.tries, density, fits)
         return [Effect(self.name, run)]
 
@@ -171,10 +172,6 @@ class Compaction(Component[_State]):
             cut = ev.PrefixCut("no summary", span.keep_from, span.pinned, text, sources=sources)
             return [refused, cut]
         return [ev.PrefixCut("summary", span.keep_from, span.pinned, text, sources=sources)]
-
-
-def _pinned_tokens(entries: Sequence[Entry], span: Span) -> int:
-    return sum(entry.tokens() for entry in entries if entry.id in span.pinned)
 
 
 def _clipped(entries: Sequence[Entry], limit: int, reason: str) -> list[Event]:

@@ -16,7 +16,7 @@ NOTE = "[Newly remembered about this user, from elsewhere]\n<memories>\n{}\n</me
 def choose(items: Sequence[Item], budget_tokens: int) -> list[Item]:
     """Rules before facts and the newest first, skipping what does not fit."""
     chosen = []
-    for item in sorted(items[::-1], key=lambda item: item.memory.kind != "rule"):
+    for item in sorted(items, key=lambda i: (i.memory.kind != "rule", -i.source.first)):
         if (cost := estimate_tokens(_line(item)) + 1) <= budget_tokens:
             budget_tokens -= cost
             chosen.append(item)

@@ -16,12 +16,14 @@ def render(value: Any) -> str:
         return clean(str.__str__(value))
     if isinstance(value, bytes | bytearray):
         return _bytes(value)
-    from pydantic_core import PydanticSerializationError, to_json
+    from pydantic_core import SchemaSerializer, core_schema, to_json
 
+    value = list(value) if isinstance(value, Iterator) else value
     try:
-        plain = clean_json(list(value) if isinstance(value, Iterator) else value)
-        return to_json(plain, inf_nan_mode="strings", fallback=_listed).decode()
-    except (PydanticSerializationError, ValueError, TypeError, RecursionError) as error:
+        # To containers first, so that odd text and bytes inside models are reached too.
+        plain = SchemaSerializer(core_schema.any_schema()).to_python(value)
+        return to_json(clean_json(plain, _bytes), inf_nan_mode="strings", fallback=_listed).decode()
+    except (ValueError, TypeError, RuntimeError) as error:
         raise ToolError(
             f"The tool ran, but its result ({type(value).__name__}) has no JSON form: {error}"
         ) from None

@@ -39,7 +39,7 @@ class BadArguments(Exception):
 class Signature:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         import docstring_parser
-        import pydantic
+        from pydantic.fields import Field, FieldInfo
 
         target = _documented(function)
         docstring = docstring_parser.parse(inspect.getdoc(target) or "")
@@ -64,13 +64,13 @@ class Signature:
             key = f"p{len(fields)}"
             self._names[key] = parameter.name
             note = notes.get(parameter.name)
-            described = pydantic.Field(description=note) if note else None
-            named = pydantic.Field(validation_alias=parameter.name)
+            described = Field(description=note) if note else None
+            named = Field(validation_alias=parameter.name)
             own = get_args(hint)[1:] if hasattr(hint, "__metadata__") else ()
             bare = get_args(hint)[0] if own else hint
             default = ... if parameter.default is parameter.empty else parameter.default
             fields[key] = (Annotated[(bare, described, *own, named)], default)
-            if default is not ... and not isinstance(default, pydantic.fields.FieldInfo):
+            if default is not ... and not isinstance(default, FieldInfo):
                 self._defaulted[key] = default
         self._model, schema = _build(name, fields, self._names)
         self.parameters = json.dumps(_untitled(schema), separators=(",", ":"))
@@ -120,11 +120,12 @@ def _hint(target: Any, parameter: inspect.Parameter, tool: str) -> Any:
 
 def _build(tool: str, fields: dict[str, Any], names: dict[str, str]) -> tuple[Any, Any]:
     import pydantic
+    from pydantic.json_schema import PydanticJsonSchemaWarning
 
     def build(chosen: dict[str, Any]) -> tuple[Any, Any]:
         config = pydantic.ConfigDict(extra="forbid")
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore", pydantic.json_schema.PydanticJsonSchemaWarning)
+            warnings.simplefilter("ignore", PydanticJsonSchemaWarning)
             model = pydantic.create_model(tool, __config__=config, **chosen)
             return model, model.model_json_schema()
 

@@ -183,7 +183,7 @@ class SqliteStore(Store):
         try:
             return await self._writer.submit(take)
         except BaseException:  # failed or cancelled: nobody will release what `take` holds
-            self._writer.submit(lambda db: taken and self._forget(taken[0])).cancel()
+            self._writer.submit(lambda db: self._forget(*taken)).cancel()
             raise
 
     async def release(
@@ -255,12 +255,13 @@ class SqliteStore(Store):
         return await self._reader.submit(check)
 
     async def close(self) -> None:
-        def close() -> None:
-            self._reader.close()
-            self._writer.close()
+        def first() -> None:
+            self._reader.join()  # so that the writer, closing last, folds the WAL into the file
             self._holders.close()
 
-        await asyncio.shield(asyncio.get_running_loop().run_in_executor(None, close))
+        if not self._writer.closed:
+            self._reader.close()
+            await self._writer.close(first)
 
     def _row(self, db: Db, log: str) -> tuple[int, int, int, str | None, str, int | None]:
         row: tuple[int, int, int, str | None, str, int | None] | None = db.execute(
@@ -296,9 +297,10 @@ class SqliteStore(Store):
             return log in self._held
         return holder is not None and self._holders.alive(holder)
 
-    def _forget(self, lease: Lease) -> None:
-        if self._held.get(lease.log) == lease:
-            del self._held[lease.log]
+    def _forget(self, *leases: Lease) -> None:
+        for lease in leases:
+            if self._held.get(lease.log) == lease:
+                del self._held[lease.log]
 
     def _logs(self, db: Db, clause: str, *values: object) -> list[LogInfo]:
         rows: list[Any] = db.execute(f"{_LOGS} {clause}", values).fetchall()

@@ -31,23 +31,41 @@ class _Owner:
         self._db = db
         self._path = path
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
-        self._closed = False
-        self._thread = threading.Thread(target=self._serve, name="perdure-store", daemon=True)
+        self._closing: tuple[Callable[[], None], asyncio.Future[None]] | None = None
+        self._thread = threading.Thread(target=self._live, name="perdure-store", daemon=True)
         self._thread.start()
+
+    @property
+    def closed(self) -> bool:
+        return self._closing is not None
 
     def submit(self, operation: Callable[[sqlite3.Connection], T]) -> asyncio.Future[T]:
         """Queue an operation. It runs even if the future is cancelled."""
-        if self._closed:
+        if self._closing:
             raise StoreError(f"The store {self._path} is closed. Open it again.")
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._jobs.put((operation, future))
         return future
 
-    def close(self) -> None:
-        self._closed = True
+    def close(self, first: Callable[[], None] = lambda: None) -> asyncio.Future[None]:
+        """Finish what is queued, call `first`, and close the connection, all in the thread."""
+        closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._closing = (first, closed)
         self._jobs.put(None)
+        return closed
+
+    def join(self) -> None:
         self._thread.join()
-        self._db.close()
+
+    def _live(self) -> None:
+        self._serve()
+        if self._closing:
+            first, closed = self._closing
+            try:
+                first()
+            finally:
+                self._db.close()
+                _deliver([(closed, None, None)])
 
     def _serve(self) -> None:
         raise NotImplementedError

@@ -1,0 +1,196 @@
+import json
+import re
+
+import pytest
+from kit.programs import KILLED
+from kit.promises import events
+from kit.server import calls, refuses, says
+
+from perdure import ConfigError, Model, TurnFailed
+from perdure.components import Compaction
+from perdure.components.compaction.boundary import choose_span
+from perdure.components.compaction.component import SummaryRefused
+from perdure.core import events as ev
+from perdure.core.request import Entry, ToolCall
+from perdure.testing import Call, Fail, Say, ScriptedModel
+
+
+def page(n: int, words: int = 80) -> str:
+    return f"<{n}> " + "word " * words
+
+
+def chat(agent, count, words=80):
+    for n in range(count):
+        assert agent.run_sync(page(n, words), thread="t").status == "completed"
+
+
+def summaries(model):
+    return [request for request in model.requests if request.purpose == "summary"]
+
+
+def test_a_full_window_is_summarised_and_every_message_is_seen_or_summarised(make, store):
+    written = iter(range(100))
+    model = ScriptedModel(lambda _: "ok", side=lambda _: f"S{next(written)}.", context_window=2000)
+    agent = make(model)
+    chat(agent, 40)
+    asked, last = summaries(model), model.requests[-1]
+    assert len(asked) >= 3
+    assert all(f"S{n}." in request.text for n, request in enumerate(asked[1:]))
+    assert not any(request.tools for request in asked)
+    seen = re.findall(r"<(\d+)>", "".join(request.text for request in (*asked, last)))
+    assert seen == [str(n) for n in range(40)]
+    assert last.messages[0]["role"] == "user" and "Summary of" in last.messages[0]["content"]
+    assert len(agent.thread("t").history_sync()) == 80
+
+
+def test_one_message_and_sixty_calls_are_cut_inside_the_turn(make, store):
+    model = ScriptedModel(
+        [*(Call("page", {"n": n}) for n in range(60)), "done"], context_window=2000
+    )
+    reply = make(model, tools=[page]).run_sync("the task, word for word", thread="t")
+    first, second, *rest = model.requests[-1].messages
+    assert (first["content"], "Summary of" in second["content"]) == ("the task, word for word", 1)
+    assert rest[-1]["content"].startswith("<59>")
+    assert reply.usage.requests == len(model.requests) > 61
+
+
+def test_a_cut_at_any_size_keeps_a_reply_with_its_results():
+    made = (ToolCall("a", "f"), ToolCall("b", "f"))
+    entries = [Entry(1, "user", "x" * 40)]
+    for base in (2, 5, 8):
+        entries.append(Entry(base, "assistant", "", calls=made))
+        entries += [Entry(base + 1 + i, "tool", "y" * 40, answers=c) for i, c in enumerate(made)]
+    starts = {choose_span(entries, 1, size, size).keep_from for size in range(300)}
+    assert starts == {0, 8, 5, 1}
+
+
+def test_a_switch_to_a_much_smaller_window_summarises_in_parts(make):
+    chat(make(ScriptedModel(lambda _: "ok", context_window=100_000)), 12, words=400)
+    small = ScriptedModel(["ok"], context_window=2000)
+    make(small).run_sync("go on", thread="t")
+    assert len(summaries(small)) >= 4
+    parts = [re.search(r"<conversation>\n(.*)\n</conv", r.text, re.S)[1] for r in summaries(small)]
+    assert ("".join(parts) + small.requests[-1].text).count("word") == 12 * 400
+
+
+def test_an_answer_that_crosses_the_threshold_starts_nothing(make):
+    model = ScriptedModel([page(0, 1400)], context_window=2000)
+    make(model).run_sync("hi")
+    assert len(model.requests) == 1
+
+
+@pytest.mark.parametrize(
+    "bad",
+    [Fail(500), "", Say("BAD", truncated=True), Say("BAD", [Call("page")]), "BAD " * 2000],
+    ids=["raises", "empty", "cut off", "calls a tool", "longer"],
+)
+def test_a_bad_summary_is_never_saved_and_a_cut_without_one_is_shown(make, store, bad):
+    model = ScriptedModel(lambda _: "ok", side=lambda _: bad, context_window=2000)
+    chat(make(model), 30)
+    cuts = events(store, "t", ev.PrefixCut)
+    assert {cut.reason for cut in cuts} == {"no summary"}
+    assert len(events(store, "t", SummaryRefused)) > len(cuts)
+    last = [request for request in model.requests if not request.purpose][-1]
+    assert last.text.count("no summary of them could be written") == 1
+    assert "BAD" not in last.text
+
+
+def test_the_previous_summary_stands_when_the_next_cannot_be_written(make):
+    model = ScriptedModel(lambda _: "ok", side=["Goal: first"], context_window=2000)
+    chat(make(model), 40)
+    assert "Goal: first" in [r for r in model.requests if not r.purpose][-1].messages[0]["content"]
+
+
+def test_summaries_can_come_from_another_model(make):
+    main = ScriptedModel(lambda _: "ok", context_window=2000)
+    writer = ScriptedModel([], name="writer", context_window=900)
+    chat(make(main, components=[Compaction(model=writer)]), 20)
+    assert summaries(writer) and not summaries(main)
+
+
+@pytest.mark.parametrize("reports", [True, False])
+def test_a_provider_that_counts_more_tokens_than_we_do_is_believed(make, serve, reports):
+    steps, overflows = iter(range(100)), []
+
+    def dense(body):
+        counted = len(json.dumps(body["messages"])) // 2
+        if counted > 4000:
+            overflows.append(counted)
+            return refuses(400, "This model's maximum context length is 4000 tokens.")
+        prompt = counted if reports else 0
+        if "tools" in body and (n := next(steps)) < 40:
+            return calls((f"c{n}", "page", {"n": n}), prompt=prompt)
+        return says("done", prompt)
+
+    agent = make(serve(dense).model(context_window=4000), tools=[page])
+    assert agent.run_sync("go").output == "done"
+    assert bool(overflows) != reports
+
+
+def test_a_provider_that_always_reports_overflow_ends_in_one_error(make):
+    model = ScriptedModel(lambda _: Fail(400, code="context_length_exceeded"), context_window=4000)
+    with pytest.raises(TurnFailed, match="context_window") as failure:
+        make(model).run_sync(page(0, 1000))
+    assert (failure.value.cause, len(model.requests) <= 5) == ("context_overflow", True)
+
+
+def test_results_larger_than_the_window_are_clipped_to_fit(make):
+    made = [Call("page", {"n": n, "words": 1100}) for n in range(3)]
+    model = ScriptedModel([made, "done"], context_window=1500)
+    make(model, tools=[page]).run_sync("go")
+    shown = [m["content"] for m in model.requests[-1].messages if m["role"] == "tool"]
+    assert [(text[:3], "of 5,504 characters" in text) for text in shown] == [
+        (f"<{n}>", True) for n in range(3)
+    ]
+
+
+@pytest.mark.parametrize("word", ["word ", "字"])
+def test_a_message_is_clipped_only_when_it_cannot_fit(make, word):
+    model = ScriptedModel(lambda _: "ok", context_window=10_000)
+    agent = make(model)
+    agent.run_sync(word * 6000, thread="t")
+    assert model.requests[-1].messages[-1]["content"] == word * 6000
+    agent.run_sync(word * 60_000, thread="t")
+    assert "characters left out" in model.requests[-1].messages[-1]["content"]
+    assert agent.run_sync("short", thread="t").output == "ok"
+
+
+def test_instructions_that_cannot_fit_are_named(make):
+    model = ScriptedModel([], context_window=1000)
+    with pytest.raises(TurnFailed, match="largest part is the instructions") as failure:
+        make(model, instructions=page(0, 900)).run_sync("hi")
+    assert (failure.value.cause, model.requests) == ("context_overflow", [])
+
+
+def test_with_compaction_off_an_oversized_message_fails_its_own_turn_only(make):
+    model = ScriptedModel(["ok"], context_window=1000)
+    agent = make(model, components=[Compaction(enabled=False)])
+    with pytest.raises(TurnFailed, match="largest part is the message"):
+        agent.run_sync(page(0, 2000), thread="t")
+    assert agent.run_sync("short", thread="t").output == "ok"
+    assert "Left out" in model.requests[0].text
+
+
+def test_compaction_needs_a_known_window(make, serve):
+    server = serve([says("ok")])
+    unknown = Model("openai-chat:home-made", base_url=server.url)
+    with pytest.raises(ConfigError, match="context_window"):
+        make(unknown).run_sync("hi")
+    reply = make(unknown, components=[Compaction(enabled=False)]).run_sync("hi")
+    assert (reply.output, reply.usage.cost) == ("ok", None)
+
+
+def test_a_crash_in_mid_summary_repeats_no_part_that_was_recorded(folder):
+    folder.write("""
+        def side(request):
+            part = request.text.split("<conversation>")[1].strip()[:12]
+            trace(part)
+            return die() if trace("asked", "count") == 3 else "S"
+        model = ScriptedModel(lambda _: "ok", side=side, context_window=int(sys.argv[1]))
+        print(Agent(model).run_sync(sys.argv[2], thread="t").output)
+    """)
+    folder.run("app.py", 100_000, "-".join(map(str, range(6000))))
+    assert folder.run("app.py", 2000, "next").returncode == KILLED
+    assert folder.run("app.py", 2000, "next").stdout == "ok\n"
+    parts = folder.lines()
+    assert (parts[2], len(set(parts))) == (parts[3], len(parts) - 1)

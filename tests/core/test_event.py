@@ -1,0 +1,42 @@
+import pytest
+
+from perdure import ConfigError
+from perdure.core.event import Content, Event, Unknown, decode, encode, stored
+
+
+@stored("Weighed", version=2)
+class Weighed(Event, frozen=True):
+    grams: int
+    label: Content[str] = "stub"
+
+    @classmethod
+    def upgrade(cls, version, fields):
+        return {"grams": fields.pop("kilos") * 1000, **fields}
+
+
+def test_content_is_stored_apart_and_its_loss_leaves_the_stub():
+    control, content = encode(Weighed(5, "flour"))
+    assert (control, content) == (b'{"grams":5}', b'{"label":"flour"}')
+    assert decode("Weighed", 2, False, control, content) == Weighed(5, "flour")
+    assert decode("Weighed", 2, False, control, None) == Weighed(5, "stub")
+
+
+def test_an_old_version_is_upgraded_and_a_newer_one_is_unknown():
+    assert decode("Weighed", 1, False, b'{"kilos":2}', b'{"label":"a"}') == Weighed(2000, "a")
+    assert decode("Weighed", 3, True, b"{}", None) == Unknown("Weighed", True)
+
+
+def test_content_with_no_stub_is_refused():
+    class Careless(Event, frozen=True):
+        text: Content[str]
+
+    with pytest.raises(ConfigError, match="default"):
+        encode(Careless("x"))
+
+
+def test_a_name_belongs_to_one_type():
+    with pytest.raises(ConfigError, match="Two event types"):
+
+        @stored("Weighed")
+        class Other(Event, frozen=True):
+            pass

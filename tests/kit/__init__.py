@@ -1,0 +1,1 @@
+"""What the tests share: a loopback model server, child processes and the promise checks."""

@@ -1,0 +1,100 @@
+"""The checks of P2, P3 and P4 that run after every scenario."""
+
+import json
+
+from kit.rules import check_chat
+from perdure.agent import blocking
+from perdure.core import events as ev
+from perdure.core.log import THREAD
+from perdure.core.mount import Fold
+from perdure.runtime.folds import Folds
+from perdure.runtime.replay import Replay
+from perdure.runtime.verify import verify
+from perdure.store.location import open_store
+
+EDITS = (
+    ev.InstructionsSet,
+    ev.ToolsOffered,
+    ev.ModelConfigured,
+    ev.EntriesReplaced,
+    ev.PrefixCut,
+    ev.NoteAdded,
+)
+RULES = {"chat": check_chat}
+
+
+def state(fold):
+    return [fold.thread, *(part for _, part in fold.parts)]
+
+
+def fold_of(mount, records, snapshot=None):
+    fold = Fold(mount, snapshot)
+    for record in records[fold.thread.head :]:
+        fold.apply(record)
+    return fold
+
+
+def check_folds_agree(mount, records, cuts):
+    """P2: from scratch, and from a snapshot taken at each of `cuts`."""
+    whole = fold_of(mount, records)
+    for cut in cuts:
+        snapshot = fold_of(mount, records[:cut]).snapshot()
+        assert state(fold_of(mount, records, snapshot)) == state(whole), cut
+    view = whole.thread.view
+    assert view.entry_tokens == sum(entry.tokens() for entry in view.entries)
+    return whole
+
+
+def check_requests(records, models):
+    """P3 and P4. Returns the body of each request."""
+    replay, bodies, previous, edited = Replay(), [], None, False
+    for record in records:
+        event = record.event
+        edited = edited or isinstance(event, EDITS)
+        if (verdict := replay.apply(record)) is None:
+            continue
+        assert verdict == "same", record
+        bodies.append(body := replay.encoder.body())
+        RULES[replay.thread.settings[event.model].protocol](json.loads(body))
+        model = models.get(event.model)
+        if model and model.window:
+            assert event.tokens + (0 if event.call else model.reserve) <= model.window
+        if not event.call:
+            if previous and previous[0] == event.model and not edited:
+                assert body.startswith(previous[1].rstrip(b"]}")), f"cache broken at {record.seq}"
+            previous, edited = (event.model, body), False
+    return bodies
+
+
+async def check_store(path, agents):
+    store = await open_store(path)
+    try:
+        assert (await verify(store)).faults == []
+        for log in await store.list_logs(kind=THREAD):
+            records = await store.read(log.id)
+            blueprints = [a._blueprint for a in agents if a.name == log.agent]
+            rosters = [b.roster for b in blueprints if b.roster]
+            check_requests(records, {m.id: m for m in rosters[0].main} if len(rosters) == 1 else {})
+            for blueprint in blueprints:
+                cuts = range(0, len(records), max(1, len(records) // 7))
+                whole = check_folds_agree(blueprint.mount, records, cuts)
+                assert state(await blueprint.folds.take(store, log.id)) == state(whole)
+                assert state(await Folds(blueprint.mount).take(store, log.id)) == state(whole)
+                assert log.status == whole.thread.status or log.due_ms is not None
+    finally:
+        await store.close()
+
+
+async def read_records(path, thread, user="local"):
+    store = await open_store(path)
+    try:
+        log = await store.find_log(THREAD, user, thread)
+        return await store.read(log.id) if log else []
+    finally:
+        await store.close()
+
+
+def events(path, thread="t", *kinds, user="local"):
+    """A thread's events, of the given kinds if any."""
+    found = [record.event for record in blocking.wait(read_records(path, thread, user))]
+    return [event for event in found if not kinds or isinstance(event, kinds)]

@@ -1,0 +1,188 @@
+"""The store contract. Every back end is one more parameter of `reopen`."""
+
+import asyncio
+import contextlib
+import hashlib
+
+import pytest
+
+from perdure import NotFound, StoreError
+from perdure.core import events as ev
+from perdure.core.event import Source
+from perdure.core.log import HeadMoved, KeyTaken
+from perdure.store.contract import PAGE, LeaseLost, Standing
+from perdure.store.location import open_store
+
+
+@pytest.fixture(params=["sqlite"])
+async def reopen(tmp_path):
+    """Opens one more connection to the same store, as another process would."""
+    async with contextlib.AsyncExitStack() as stack:
+
+        async def reopen():
+            store = await open_store(tmp_path / "db")
+            stack.push_async_callback(store.close)
+            return store
+
+        yield reopen
+
+
+@pytest.fixture
+async def db(reopen):
+    return await reopen()
+
+
+@pytest.fixture
+async def log(db):
+    return (await db.open_log("thread", "ada", "t", agent="a")).id
+
+
+def note(text="x", **fields):
+    return ev.NoteAdded("test", text=text, **fields)
+
+
+def keyed(key):
+    return ev.MessageReceived(key, text=key)
+
+
+async def test_a_batch_comes_back_in_order_from_any_position(db, log, reopen):
+    assert await db.append(log, [note("a"), note("b 😀")], at_ms=5) == 2
+    assert await db.append(log, [note("c")]) == 3
+    other = await reopen()
+    assert [(r.seq, r.event.text) for r in await other.read(log, 1)] == [(2, "b 😀"), (3, "c")]
+    assert [(r.at_ms, r.event) for r in await other.read(log, limit=1)] == [(5, note("a"))]
+    assert await other.head(log) == 3
+
+
+async def test_a_log_is_found_by_kind_owner_and_name_and_created_once(db, reopen):
+    stores = [db, await reopen(), await reopen()]
+    opened = await asyncio.gather(*(s.open_log("thread", "ada", "t") for s in stores))
+    assert len({log.id for log in opened}) == 1
+    assert await db.find_log("thread", "bob", "t") is None
+    assert await db.find_log("memory", "ada", "t") is None
+    assert (await db.open_log("thread", "bob", "t")).id != opened[0].id
+
+
+async def test_a_taken_key_refuses_the_whole_batch_and_its_standing(db, log):
+    await db.append(log, [keyed("a")])
+    with pytest.raises(KeyTaken):
+        await db.append(log, [keyed("b"), keyed("a")], standing=Standing("running", 1))
+    assert await db.head(log) == 1
+    assert await db.find(log, "message:b") is None
+    assert (await db.find(log, "message:a")).seq == 1
+    assert await db.owed("a", 9) == []
+
+
+async def test_a_key_belongs_to_one_log(db, log):
+    other = (await db.open_log("thread", "ada", "u")).id
+    assert [await db.append(each, [keyed("a")]) for each in (log, other)] == [1, 1]
+
+
+async def test_of_racing_conditional_appends_exactly_one_wins(db, log, reopen):
+    racers = [db, await reopen()] * 10
+    appends = (s.append(log, [note()], expected_head=0) for s in racers)
+    results = await asyncio.gather(*appends, return_exceptions=True)
+    assert results.count(1) == 1
+    assert sum(isinstance(result, HeadMoved) for result in results) == 19
+
+
+async def test_a_refusal_among_concurrent_appends_spoils_no_other(db, log):
+    appends = [db.append(log, [note(), keyed(str(n // 2))]) for n in range(200)]
+    results = await asyncio.gather(*appends, return_exceptions=True)
+    assert sum(isinstance(result, KeyTaken) for result in results) == 100
+    assert [record.seq for record in await db.read(log)] == list(range(1, 201))
+
+
+async def test_the_catalogue_lists_what_an_agent_owes_by_due_time(db):
+    for name, owner, agent, due in [
+        ("late", "ada", "a", 30),
+        ("early", "bob", "a", 10),
+        ("future", "ada", "a", 99),
+        ("done", "ada", "a", None),
+        ("foreign", "ada", "b", 10),
+    ]:
+        log = await db.open_log("thread", owner, name, agent=agent)
+        await db.append(log.id, [note()], standing=Standing("running", due))
+    assert [log.name for log in await db.owed("a", 50)] == ["early", "late"]
+    assert [log.name for log in await db.owed("a", 50, owner="ada")] == ["late"]
+    assert [log.name for log in await db.list_logs(owner="ada", limit=2)] == ["foreign", "done"]
+
+
+async def test_a_lease_has_one_holder_until_it_is_released(db, log, reopen):
+    other, lease = await reopen(), await db.acquire(log)
+    assert await db.acquire(log) is None
+    assert await other.acquire(log) is None
+    assert (await other.find_log("thread", "ada", "t")).leased
+    await db.release(lease)
+    assert (await other.acquire(log)).fence > lease.fence
+
+
+async def test_a_superseded_lease_can_neither_append_nor_release(db, log, reopen):
+    other, old = await reopen(), await db.acquire(log)
+    await db.release(old)
+    new = await other.acquire(log)
+    with pytest.raises(LeaseLost):
+        await db.append(log, [note()], lease=old)
+    await db.release(old)
+    assert await other.append(log, [note()], lease=new) == 1
+
+
+async def test_input_needs_no_lease_and_stops_a_release_from_stranding_it(db, log, reopen):
+    lease = await db.acquire(log)
+    await (await reopen()).append(log, [keyed("a")], standing=Standing("running", 1))
+    with pytest.raises(HeadMoved):
+        await db.release(lease, expected_head=0, standing=Standing("idle", None))
+    assert [(info.status, info.leased) for info in await db.owed("a", 1)] == [("running", True)]
+
+
+async def test_the_lease_of_a_holder_that_has_gone_is_taken_at_once(db, log, reopen):
+    gone = await reopen()
+    await gone.acquire(log)
+    await gone.close()
+    assert await db.acquire(log)
+
+
+async def test_following_sees_old_and_new_records_once_from_any_connection(db, log, reopen):
+    other = await reopen()
+    await db.append(log, [note()] * (PAGE + 1))
+    async with contextlib.aclosing(db.follow(log)) as records:
+        assert [(await anext(records)).seq for _ in range(PAGE + 1)] == list(range(1, PAGE + 2))
+        for writer, seq in ((other, PAGE + 2), (db, PAGE + 3)):
+            waiting = asyncio.ensure_future(anext(records))
+            await writer.append(log, [note()])
+            assert (await waiting).seq == seq
+
+
+async def test_sources_are_indexed_in_reverse(db, log):
+    other = (await db.open_log("memory", "ada", "")).id
+    await db.append(log, [note(), note(), note(sources=(Source(1, 2),))])
+    await db.append(other, [note(sources=(Source(2, 3, log),))])
+    assert await db.derived_from(Source(2, 2, log)) == [(log, 3), (other, 1)]
+    assert await db.derived_from(Source(1, 1, log)) == [(log, 3)]
+    assert await db.derived_from(Source(4, 9, log)) == []
+
+
+async def test_an_object_is_named_by_its_hash(db, reopen):
+    digest = await db.put_object(b"\x00bytes")
+    assert digest == hashlib.sha256(b"\x00bytes").hexdigest() == await db.put_object(b"\x00bytes")
+    assert await (await reopen()).get_object(digest) == b"\x00bytes"
+    with pytest.raises(StoreError, match="missing"):
+        await db.get_object("0" * 64)
+
+
+async def test_a_snapshot_is_returned_only_for_its_fingerprint(db, log):
+    await db.put_snapshot(log, "old", b"1")
+    await db.put_snapshot(log, "new", b"2")
+    assert [await db.get_snapshot(log, name) for name in ("old", "new")] == [None, b"2"]
+
+
+async def test_check_names_an_object_that_an_event_lacks(db, log):
+    assert await db.check() == []
+    await db.append(log, [ev.ToolReturned(1, whole="ab" * 32)])
+    (fault,) = await db.check()
+    assert "ab" * 32 in fault
+
+
+async def test_an_unknown_log_is_not_found(db):
+    with pytest.raises(NotFound):
+        await db.append("nothing", [note()])
