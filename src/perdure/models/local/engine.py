@@ -1,0 +1,60 @@
+"""The only module that calls llama.cpp. Run as a program, it tries a model and exits."""
+
+import ctypes
+import os
+import secrets
+import sys
+
+import xllamacpp
+
+from perdure.models.local import cores
+
+VERSION: str = xllamacpp.__version__
+
+# The server notices a client that has left only between batches. On a CPU, larger batches read
+# a prompt no faster.
+CPU_BATCH_TOKENS = 32
+# Holds a conversation's state while a side request, such as a summary, has the only slot.
+PROMPT_CACHE_MIB = 2048
+
+_SILENT, _ERRORS = -1, 1
+
+
+def launch(path: str, window: int, template: str, verbosity: int = _SILENT) -> tuple[str, str]:
+    """Start a server that never stops, and return its address and its key."""
+    key = secrets.token_urlsafe(32)
+    params = xllamacpp.CommonParams()
+    params.model.path = path
+    params.model_alias = {"local"}
+    params.chat_template = template
+    params.use_jinja = True
+    params.n_ctx = window
+    params.n_parallel = 1
+    params.cache_ram_mib = PROMPT_CACHE_MIB
+    params.cpuparams.n_threads = params.cpuparams_batch.n_threads = cores.available()
+    if not _has_gpu():
+        params.n_batch = params.n_ubatch = CPU_BATCH_TOKENS
+        params.fit_params = False
+    # The binding holds the GIL while it loads, so leave what can wait to the first request.
+    params.warmup = False
+    params.hostnames = ["127.0.0.1"]
+    params.port = 0
+    params.api_keys = [key]
+    params.ui = False
+    params.endpoint_slots = False
+    params.verbosity = verbosity
+    server = xllamacpp.Server(params)
+    # Its destructor waits forever if a request is in flight, so it must not run, even at exit.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(server))
+    return server.listening_address, key
+
+
+def _has_gpu() -> bool:
+    kinds = xllamacpp.ggml_backend_dev_type
+    hosts = (kinds.GGML_BACKEND_DEVICE_TYPE_CPU, kinds.GGML_BACKEND_DEVICE_TYPE_ACCEL)
+    return any(device["type"] not in hosts for device in xllamacpp.get_device_info())
+
+
+if __name__ == "__main__":
+    launch(sys.argv[1], int(sys.argv[2]), sys.argv[3], _ERRORS)
+    os._exit(0)

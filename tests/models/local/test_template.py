@@ -1,0 +1,42 @@
+import pytest
+
+from perdure.models.local import serve
+
+TOOLS = [{"type": "function", "function": {"name": "read_file", "parameters": {"type": "object"}}}]
+CALL = '<tool_call>[{"name": "read_file", "arguments": {"path": "a"}}]</tool_call>'
+
+
+@pytest.fixture
+def smollm(tiny):
+    tiny.template += "{# SmolLM #}"
+    return serve(str(tiny.save()))
+
+
+def test_smollm_sees_tools_calls_results_and_every_message(smollm, post):
+    function = {"name": "read_file", "arguments": '{"path": "a"}'}
+    call = {"id": "1", "type": "function", "function": function}
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "first"},
+        {"role": "user", "content": [{"type": "text", "text": "second"}]},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "the result"},
+        {"role": "user", "content": "third"},
+    ]
+    prompt = post(smollm, "/apply-template", {"messages": messages, "tools": TOOLS})[1]["prompt"]
+    parts = ["read_file", "Be brief.", "first", "second", CALL, "the result", "third"]
+    assert sorted(parts, key=prompt.index) == parts
+    assert smollm.supports_tools
+
+
+def test_without_tools_the_template_adds_no_words(smollm, post):
+    _, reply = post(smollm, "/apply-template", {"messages": [{"role": "user", "content": "Hi"}]})
+    assert reply["prompt"] == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
+
+
+def test_another_model_keeps_its_own_template(tiny, post):
+    tiny.template = "OWN " + tiny.template
+    server = serve(str(tiny.save()))
+    _, reply = post(server, "/apply-template", {"messages": [{"role": "user", "content": "Hi"}]})
+    assert reply["prompt"].startswith("OWN ")
+    assert not server.supports_tools
