@@ -3,6 +3,9 @@ import socket
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+pytest.register_assert_rewrite("kit")
+
 from kit.programs import Folder
 from kit.promises import check_store
 from kit.server import Server

@@ -133,7 +133,7 @@ def test_a_huge_event_an_unstreamed_reply_and_a_closed_connection_all_work(make,
 
 async def test_requests_suit_the_official_types_and_are_rebuilt_byte_for_byte(make, serve, store):
     server = serve([calls(("c", "look", {})), says("done"), says('{"memories": []}')])
-    model = server.model(temperature=0.5, max_output=100, extra_body={"seed": 1})
+    model = server.model(temperature=1, max_output=100, extra_body={"seed": 1})
     async with make(model, instructions="Be brief.", tools=[look], components=[Memory()]) as agent:
         await agent.run("go on", thread="t")
     adapter = TypeAdapter(CompletionCreateParamsStreaming)
@@ -143,7 +143,7 @@ async def test_requests_suit_the_official_types_and_are_rebuilt_byte_for_byte(ma
         for message in checked["messages"]:  # the SDK's iterables are validated as they are read
             list(message.get("tool_calls", ()))
         list(checked.get("tools", ()))
-        assert (request["temperature"], request["max_tokens"], request["seed"]) == (0.5, 100, 1)
+        assert (request["temperature"], request["max_tokens"], request["seed"]) == (1, 100, 1)
     assert check_requests(await read_records(store, "t"), {}) == server.bodies
     assert server.paths == ["/v1/chat/completions"] * 3
 

@@ -132,6 +132,11 @@ class Model:
             self._temperature,
             self._extra_body,
         )
+        # Exactly as the log will give them back, so that a rebuilt request has the same bytes.
+        try:
+            settings = msgspec.json.decode(msgspec.json.encode(settings), type=Settings)
+        except (msgspec.ValidationError, TypeError) as error:
+            raise ConfigError(f"A setting of {self.label} has the wrong type: {error}.") from None
         return ModelInfo(self.label, settings, window, reserve, prices)
 
 

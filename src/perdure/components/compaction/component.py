@@ -26,6 +26,7 @@ NO_SUMMARY = (
 )
 MIN_SPAN_SHARE = 0.1  # of the window; a smaller span is not worth a summary while the request fits
 MIN_CLIP_CHARS = 200
+MIN_SUMMARY_TOKENS = 1024
 
 
 @stored("SummaryRefused", ignorable=True)
@@ -118,7 +119,7 @@ class Compaction(Component[_State]):
         limit = int((window - model.reserve) / density) - 1 - view.fixed_tokens
         target = int((self._threshold * window - model.reserve) / density) - view.fixed_tokens
         fits = view.entry_tokens <= limit
-        summary_room = int(min(model.reserve, self._max_summary_tokens) / density)
+        summary_room = int(self._summary_tokens(model) / density)
         keep = min(int(self._keep * view.entry_tokens), int(self._keep * target))
         span = choose_span(view.entries, moment.turn.id, keep, limit - summary_room)
         new = sum(entry.tokens() for entry in span.dropped if entry.kind != "summary")
@@ -143,6 +144,11 @@ class Compaction(Component[_State]):
         run = partial(self._cut, span, state.tries, density, fits)
         return [Effect(self.name, run)]
 
+    def _summary_tokens(self, model: ModelInfo) -> int:
+        """The room for a reply, which in a small window would be too little for a summary."""
+        least = min((model.window or 0) // 4, MIN_SUMMARY_TOKENS)
+        return min(max(model.reserve, least), self._max_summary_tokens)
+
     async def _cut(
         self, span: Span, tries: int, density: float, fits: bool, runtime: Runtime
     ) -> Sequence[Event]:
@@ -156,7 +162,7 @@ class Compaction(Component[_State]):
                 models,
                 key=f"summary:{tries}",
                 instructions=self._prompt,
-                max_output=min(self._max_summary_tokens, writer.reserve),
+                max_output=self._summary_tokens(writer),
                 window=writer.window or 0,
                 density=density,
                 sources=sources,

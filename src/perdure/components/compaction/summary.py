@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
+from functools import partial
 
 from perdure.core import events as ev
 from perdure.core.attempts import OVERFLOW
@@ -18,7 +19,7 @@ summary, briefly, under these headings: Goal, Standing constraints, Decisions an
 Results, Failed attempts, Open work."""
 
 LABEL = "[Summary of the earlier part of this conversation]\n"
-_REQUEST = "{earlier}<conversation>\n{part}\n</conversation>\n\nWrite the summary."
+_REQUEST = "{earlier}<conversation>\n{part}\n</conversation>\n\nWrite the summary, {length}."
 _EARLIER = "<earlier_summary>\n{}\n</earlier_summary>\n\n"
 
 FILL = 0.9  # of the room in the summariser's window; the rest absorbs errors of the estimate
@@ -57,12 +58,15 @@ async def summarise(
     start = halvings = 0
     while start < len(rest):
         earlier = _EARLIER.format(summary) if summary else ""
-        empty = Prompt(instructions, _REQUEST.format(earlier=earlier, part=""), max_output)
+        ask = partial(
+            _REQUEST.format, earlier=earlier, length=f"in {max_output // 3} words at most"
+        )
+        empty = Prompt(instructions, ask(part=""), max_output)
         room = int((window - max_output) * FILL / density - empty.tokens()) >> halvings
         if room < MIN_PART_TOKENS:
             raise NoSummary(OVERFLOW)
         part = _first_part(rest[start : start + 4 * room], room)
-        prompt = Prompt(instructions, _REQUEST.format(earlier=earlier, part=part), max_output)
+        prompt = Prompt(instructions, ask(part=part), max_output)
         # If settings changed across a crash, a recorded answer must not stand for another part.
         shape = f"{start}:{len(part)}:{len(summary)}:{len(rest)}"
         call = f"{key}:{hashlib.sha256(shape.encode()).hexdigest()[:8]}"
