@@ -158,6 +158,22 @@ def test_the_process_exits_cleanly_with_a_request_in_flight(tiny_gguf):
     assert (result.returncode, result.stdout, result.stderr) == (7, "", "")
 
 
+def test_the_exit_handlers_of_a_forked_child_leave_the_server_running(tiny_gguf):
+    code = """
+import atexit, os, warnings
+warnings.simplefilter("ignore")
+if os.fork() == 0:
+    atexit._run_exitfuncs()
+    os._exit(0)
+assert os.wait()[1] == 0
+other = http.client.HTTPConnection(connection.host, connection.port)
+other.request("GET", "/health")
+print(other.getresponse().status)
+"""
+    result = python(BUSY + code, tiny_gguf)
+    assert (result.returncode, result.stdout) == (0, "200\n")
+
+
 @pytest.mark.parametrize(("name", "status"), [("SIGINT", 3), ("SIGTERM", -signal.SIGTERM)])
 def test_signals_keep_their_meaning(tiny_gguf, name, status):
     before = "import os, signal; signal.signal(signal.SIGINT, signal.default_int_handler)"

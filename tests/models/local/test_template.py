@@ -29,6 +29,19 @@ def test_smollm_sees_tools_calls_results_and_every_message(smollm, post):
     assert smollm.supports_tools
 
 
+def test_the_results_of_parallel_calls_share_one_turn(smollm, post):
+    function = {"name": "read_file", "arguments": "{}"}
+    calls = [{"id": name, "type": "function", "function": function} for name in "ab"]
+    messages = [
+        {"role": "user", "content": "Read both."},
+        {"role": "assistant", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": name, "content": name * 3} for name in "ab"),
+    ]
+    prompt = post(smollm, "/apply-template", {"messages": messages, "tools": TOOLS})[1]["prompt"]
+    assert "aaa\n\nbbb" in prompt
+    assert prompt.count("<|im_start|>user") == 2
+
+
 def test_without_tools_the_template_adds_no_words(smollm, post):
     _, reply = post(smollm, "/apply-template", {"messages": [{"role": "user", "content": "Hi"}]})
     assert reply["prompt"] == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"

@@ -1,13 +1,27 @@
 """The only module that calls llama.cpp. Run as a program, it tries a model and exits."""
 
-import ctypes
+import importlib
 import os
 import secrets
 import sys
+from types import ModuleType
 
-import xllamacpp
+from perdure.models.local import cores, lifetime
 
-from perdure.models.local import cores
+
+def _import_binding() -> ModuleType:
+    # OpenMP reads this as it loads. By default its waiting threads spin for so long that they
+    # starve the working ones whenever another program wants a core.
+    if {"GOMP_SPINCOUNT", "OMP_WAIT_POLICY"} & os.environ.keys():
+        return importlib.import_module("xllamacpp")
+    os.environ["GOMP_SPINCOUNT"] = "3000"
+    try:
+        return importlib.import_module("xllamacpp")
+    finally:
+        del os.environ["GOMP_SPINCOUNT"]
+
+
+xllamacpp = _import_binding()
 
 VERSION: str = xllamacpp.__version__
 
@@ -17,11 +31,12 @@ CPU_BATCH_TOKENS = 32
 # Holds a conversation's state while a side request, such as a summary, has the only slot.
 PROMPT_CACHE_MIB = 2048
 
+HOST = "127.0.0.1"
 _SILENT, _ERRORS = -1, 1
 
 
 def launch(path: str, window: int, template: str, verbosity: int = _SILENT) -> tuple[str, str]:
-    """Start a server that never stops, and return its address and its key."""
+    """Start a server that runs until exit, and return its address and its key."""
     key = secrets.token_urlsafe(32)
     params = xllamacpp.CommonParams()
     params.model.path = path
@@ -35,18 +50,20 @@ def launch(path: str, window: int, template: str, verbosity: int = _SILENT) -> t
     if not _has_gpu():
         params.n_batch = params.n_ubatch = CPU_BATCH_TOKENS
         params.fit_params = False
+        # On a CPU it reads prompts no faster, and slows replies as the conversation grows.
+        params.flash_attn_type = xllamacpp.llama_flash_attn_type.LLAMA_FLASH_ATTN_TYPE_DISABLED
     # The binding holds the GIL while it loads, so leave what can wait to the first request.
     params.warmup = False
-    params.hostnames = ["127.0.0.1"]
+    params.hostnames = [HOST]
     params.port = 0
     params.api_keys = [key]
     params.ui = False
     params.endpoint_slots = False
     params.verbosity = verbosity
     server = xllamacpp.Server(params)
-    # Its destructor waits forever if a request is in flight, so it must not run, even at exit.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(server))
-    return server.listening_address, key
+    url: str = server.listening_address
+    lifetime.keep(server, (HOST, int(url.rpartition(":")[2])))
+    return url, key
 
 
 def _has_gpu() -> bool:
