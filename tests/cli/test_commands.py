@@ -2,6 +2,7 @@ import json
 import os
 import signal
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 from kit.programs import KILLED, finished
@@ -164,3 +165,29 @@ def test_reading_creates_no_store(app):
     for arguments in (["threads"], ["memory", "list"], ["resume", *AGENT]):
         assert rows(app.perdure(*arguments, "--json")) == []
     assert not (app.path / ".perdure").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        (("resume", "--user", ""), "must have 1 to"),
+        (("resume", "nope"), "nor any store"),
+        (("run", ""), "The message is empty"),
+        (("run", "hi", "--store", "data/"), "is a folder"),
+    ],
+)
+def test_a_refused_command_prints_one_error_and_creates_nothing(app, store, arguments, said):
+    result = app.perdure(*arguments, *AGENT)
+    assert result.stderr.startswith("Error: ") and said in result.stderr
+    assert not store.exists()
+
+
+def test_an_agent_can_be_named_by_its_absolute_path(app):
+    assert app.perdure("run", "a", "--agent", f"{app.path / 'app.py'}:agent").stdout == "worked a\n"
+
+
+@pytest.mark.skipif(not os.access("/dev/full", os.W_OK), reason="needs /dev/full")
+def test_output_to_a_full_disk_is_one_error(app):
+    with Path("/dev/full").open("w") as full:
+        result = app.perdure("memory", "add", "Likes tea.", stdout=full)
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)

@@ -194,3 +194,15 @@ def test_a_crash_in_mid_summary_repeats_no_part_that_was_recorded(folder):
     assert folder.run("app.py", 2000, "next").stdout == "ok\n"
     parts = folder.lines()
     assert (parts[2], len(set(parts))) == (parts[3], len(parts) - 1)
+
+
+@pytest.mark.parametrize("status", [401, 402, 429])
+def test_history_is_not_cut_unsummarised_over_a_fault_that_can_pass(make, store, status):
+    answers = [Fail(status)]
+    agent = make(ScriptedModel(lambda _: "ok", side=lambda _: answers[-1], context_window=2000))
+    with pytest.raises(TurnFailed, match="needs a summary"):
+        chat(agent, 40)
+    assert events(store, "t", ev.PrefixCut) == []
+    answers.append("Goal: pages")
+    assert agent.resume_sync("t").output == "ok"
+    assert [cut.reason for cut in events(store, "t", ev.PrefixCut)] == ["summary"]

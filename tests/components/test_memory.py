@@ -229,3 +229,46 @@ async def test_on_a_serial_server_a_turn_interrupts_extraction_which_runs_afterw
         await eventually(lambda: len(model.requests) == 2)
         assert (await agent.run("and so on", thread="t")).output == "ok"
     assert len(events(store, "t", ev.ModelInterrupted)) == len(remembered(store)) == 1
+
+
+def test_a_memory_that_came_as_a_note_outlives_compaction(make, store):
+    model = ScriptedModel(ok, context_window=2000)
+    agent = make(model, components=[Memory()])
+    agent.run_sync("hello", thread="t")
+    with perdure.open(store) as opened:
+        opened.add_memory("Never mention goats.", kind="rule")
+    while len(events(store, "t", ev.PrefixCut)) < 2:
+        agent.run_sync("word " * 100, thread="t")
+        last = [request for request in model.requests if not request.purpose][-1]
+        assert last.text.count("goats") == 1
+
+
+async def test_blocking_calls_of_one_user_do_not_stop_each_others_extraction(make, store):
+    gates = {"one": asyncio.Event(), "two": asyncio.Event()}
+    loops = {}
+
+    async def side(request):
+        name = "one" if '"I am one"' in request.text else "two"
+        loops[name] = asyncio.get_running_loop()
+        await gates[name].wait()
+        return proposes((f"I am {name}", f"Is {name}."))
+
+    agent = make(ScriptedModel(ok, side=side), components=[Memory(catch_up_s=0)])
+    runs = []
+    for name in gates:
+        runs.append(asyncio.ensure_future(asyncio.to_thread(agent.run_sync, f"I am {name}")))
+        await eventually(lambda name=name: name in loops)
+    for name, run in zip(gates, runs, strict=True):
+        loops[name].call_soon_threadsafe(gates[name].set)
+        await run
+    assert len(await asyncio.to_thread(remembered, store)) == 2
+
+
+async def test_extraction_gives_way_to_a_message_from_another_runner(make):
+    stuck = ScriptedModel(ok, side=forever)
+    first = make(stuck, components=[Memory()], limits=Limits(follow_up_s=3600))
+    blocked = asyncio.ensure_future(asyncio.to_thread(first.run_sync, "I live in Oslo", thread="t"))
+    await eventually(lambda: len(stuck.requests) == 2)
+    second = make(ScriptedModel(ok, side=lambda _: OSLO), components=[Memory()])
+    assert (await asyncio.to_thread(second.run_sync, "And now?", thread="t")).output == "ok"
+    assert (await blocked).output == "ok"

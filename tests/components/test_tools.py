@@ -25,6 +25,7 @@ from perdure import (
     TurnFailed,
     tool,
 )
+from perdure.components.tools.component import ToolStarted
 from perdure.core import events as ev
 from perdure.testing import Call, ScriptedModel
 
@@ -382,3 +383,54 @@ def test_changed_tools_and_instructions_are_logged_once_each(make, store):
         make(["ok"], tools=functions, instructions=text).run_sync("hi", thread="t")
     changes = events(store, "t", ev.ToolsOffered, ev.InstructionsSet)
     assert [getattr(change, "text", "tools") for change in changes] == ["a", "tools", "b"]
+
+
+@pytest.mark.parametrize("order", ["tool outside", "partial outside"])
+def test_a_partial_hides_its_bound_arguments_and_keeps_its_options(make, order):
+    def fetch(key: str, secret: str) -> str:
+        """Fetch a record."""
+        return f"{key} {secret}"
+
+    bind, mark = functools.partial(functools.partial, secret="s3"), tool(name="get")
+    function = mark(bind(fetch)) if order == "tool outside" else bind(mark(fetch))
+    model = ScriptedModel([Call("get", {"key": "k"}), "done"])
+    make(model, tools=[function]).run_sync("go")
+    spec = model.requests[0].body["tools"][0]["function"]
+    assert (spec["description"], list(spec["parameters"]["properties"])) == (
+        "Fetch a record.",
+        ["key"],
+    )
+    assert model.requests[1].messages[-1]["content"] == "k s3"
+
+
+async def test_a_rerun_waits_for_the_sync_call_that_a_stop_left_running(make, store):
+    gate, seen = threading.Event(), []
+
+    def slow() -> None:
+        seen.append("in")
+        gate.wait()
+        seen.append("out")
+
+    agent = make([Call("slow"), "done"], tools=[slow])
+    first = asyncio.ensure_future(agent.run("go", thread="t"))
+    await eventually(lambda: seen)
+    first.cancel()
+    await asyncio.wait([first])
+    again = asyncio.ensure_future(agent.resume("t"))
+    await eventually(lambda: len(events(store, "t", ToolStarted)) == 2)
+    gate.set()
+    await again
+    assert seen == ["in", "out", "in", "out"]
+
+
+def test_concurrency_holds_for_an_async_function_behind_a_sync_decorator(make):
+    seen = []
+
+    async def work() -> None:
+        seen.append("in")
+        await asyncio.sleep(0.02)
+        seen.append("out")
+
+    limited = tool(concurrency=1)(functools.wraps(work)(lambda: work()))
+    make([[Call("work")] * 3, "done"], tools=[limited]).run_sync("go")
+    assert seen == ["in", "out"] * 3

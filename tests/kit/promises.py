@@ -17,6 +17,7 @@ EDITS = (
     ev.ToolsOffered,
     ev.ModelConfigured,
     ev.EntriesReplaced,
+    ev.EntriesRestored,
     ev.PrefixCut,
     ev.NoteAdded,
 )

@@ -7,7 +7,8 @@ from kit.promises import events, read_records
 from kit.server import DONE, DROP, HANG, Response, calls, delta, fragment, refuses, says
 from kit.waiting import eventually
 
-from perdure import Limits, Prices, Timeouts, TurnFailed
+from perdure import Limits, Prices, Timeouts, ToolContext, TurnFailed
+from perdure.components import Compaction
 from perdure.core import events as ev
 from perdure.runtime import runner
 from perdure.store.contract import now_ms
@@ -205,3 +206,51 @@ def test_the_default_bounds_give_up_on_an_unreachable_server_within_30_seconds()
 def test_a_server_that_never_closes_a_finished_stream_still_answers(make, serve):
     server = serve([Response([delta(content="ok"), DONE, HANG])])
     assert make(server.model()).run_sync("hi").output == "ok"
+
+
+POISONS = [Fail(400), Fail(403), Fail(500), Say(""), Fail(400, code="content_filter")]
+
+
+@pytest.mark.parametrize("refusal", POISONS)
+def test_a_message_that_is_refused_in_any_way_does_not_break_its_thread(make, refusal):
+    model = ScriptedModel(lambda request: refusal if "poison" in request.text else "fine")
+    agent = make(model)
+    cause_of(agent.run_sync, "poison", thread="t")
+    assert agent.run_sync("next", thread="t").output == "fine"
+    assert "Left out" in model.requests[-1].text
+
+
+@pytest.mark.parametrize("refusal", [*POISONS, Fail(429)])
+def test_a_failed_message_stays_in_view_if_leaving_it_out_does_not_help(make, refusal):
+    answers = [refusal]
+    model = ScriptedModel(lambda request: answers[-1])
+    agent = make(model)
+    cause_of(agent.run_sync, "first", thread="t")
+    cause_of(agent.run_sync, "second", thread="t")
+    answers.append("fine")
+    agent.run_sync("third", thread="t")
+    assert "first" in model.requests[-1].text and "second" in model.requests[-1].text
+
+
+def test_a_failed_text_sent_again_with_another_context_is_a_new_message(make):
+    agent = make(["fine"], instructions=lambda context: context["name"])
+    assert cause_of(agent.run_sync, "hi", thread="t") == "component_failed"
+    assert agent.run_sync("hi", thread="t", context={"name": "Ada"}).output == "fine"
+
+
+@pytest.mark.parametrize("error", [SystemExit(3), asyncio.CancelledError()])
+@pytest.mark.parametrize("setting", ["instructions", "deps"])
+def test_a_function_that_exits_or_cancels_fails_its_turn(make, setting, error):
+    async def function():
+        raise error
+
+    def needs(call: ToolContext) -> None: ...
+
+    agent = make([Call("needs")], tools=[needs], **{setting: function})
+    assert cause_of(agent.run_sync, "hi") == "component_failed"
+
+
+def test_a_request_too_large_for_one_model_goes_to_a_fallback_with_room(make):
+    models = [ScriptedModel([], context_window=500), ScriptedModel(["roomy"], name="large")]
+    agent = make(models, components=[Compaction(enabled=False)])
+    assert agent.run_sync("word " * 1000).output == "roomy"

@@ -8,8 +8,10 @@ from kit.programs import finished
 from kit.promises import events
 from kit.waiting import eventually, forever, until
 
+import perdure
 from perdure import InputError, TurnFailed
 from perdure.core import events as ev
+from perdure.runtime import turns
 from perdure.testing import Call, Fail, ScriptedModel
 
 
@@ -181,3 +183,40 @@ async def test_cancel_from_elsewhere_stops_the_tools_and_leaves_a_working_thread
     assert (await turn).status == "cancelled"
     assert not await agent.thread("t").cancel()
     assert (await agent.run("again", thread="t")).output == "next"
+
+
+async def test_a_host_continues_a_message_that_was_left_queued(make):
+    async def slowly(request):
+        await asyncio.sleep(0.05)
+        return echo(request)
+
+    model = ScriptedModel(slowly)
+    agent = make(model)
+    await agent.send("hello", thread="t")
+    async with agent:
+        assert (await agent.run("hello", thread="t")).output == "re hello"
+    assert len(model.requests) == 1
+
+
+async def test_a_cancel_names_its_own_message(make):
+    agent = make(echo)
+    await agent.send("one", thread="t", message_id="m1")
+    await agent.send("two", thread="t", message_id="m2")
+    assert await agent.thread("t").cancel("m2")
+    assert not await agent.thread("t").cancel("m3")
+    assert (await agent.run("one", thread="t", message_id="m1")).output == "re one"
+    assert (await agent.run("two", thread="t", message_id="m2")).status == "cancelled"
+
+
+async def test_a_cancel_that_comes_too_late_says_so_and_leaves_the_thread_idle(make, monkeypatch):
+    agent, post = make(echo), turns.post
+    await agent.send("one", thread="t")
+
+    async def late(store, log, event):
+        await agent.resume("t")
+        return await post(store, log, event)
+
+    monkeypatch.setattr(turns, "post", late)
+    assert not await agent.thread("t").cancel()
+    async with perdure.open(agent._blueprint.store) as opened:
+        assert [thread.status for thread in await opened.threads()] == ["idle"]

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
-from typing import Any, Generic, Self, TypedDict, Unpack
+from typing import Any, Generic, Self, TypedDict, Unpack, cast
 
 from perdure.agent import blocking, inputs
 from perdure.agent.access import AsyncStore, BlockingStore
@@ -61,6 +61,8 @@ class Agent(Generic[T]):
     ) -> None:
         if output is not str:
             raise ConfigError("output must be str: an agent answers in text.")
+        if not isinstance(limits, Limits | None):
+            raise ConfigError("limits must be a Limits, as in limits=Limits(max_steps=50).")
         mount = _mount(Instructions(instructions), Tools(tools, deps), components)
         self._blueprint = Blueprint(
             inputs.checked_id(name, "An agent's name"),
@@ -107,7 +109,7 @@ class Agent(Generic[T]):
                 async for last in items:
                     for event in narrator.tell(last):
                         yield event
-            reply = await _settled(engine, seat, ticket, last)
+            reply = await reply_for(engine.store, seat.log, ticket.message_id, cast(Record, last))
         yield reply  # last of all, so that a reader who stops here leaves nothing open
 
     def stream_sync(
@@ -185,19 +187,8 @@ class Agent(Generic[T]):
                 ticket = await turns.submit(engine, seat, message, has_id=has_id, waits=waits)
                 yield engine, seat, ticket
 
-    @contextlib.asynccontextmanager
-    async def _settling(self, user: str | None) -> AsyncGenerator[None]:
-        """Leave no work running behind a blocking call, since the program may end with it."""
-        owner, patience_s = inputs.checked_user(user), 0.0
-        async with self._blueprint.engine(with_store=False) as engine:
-            try:
-                yield
-                patience_s = self._blueprint.limits.follow_up_s
-            except GeneratorExit:
-                patience_s = self._blueprint.limits.follow_up_s
-                raise
-            finally:
-                await engine.settle(patience_s, owner)
+    def _settling(self, user: str | None) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._blueprint.settling(inputs.checked_user(user))
 
     def _pick(self, model: str | Model | None) -> str:
         models = self._blueprint.models
@@ -226,12 +217,5 @@ def _mount(instructions: Instructions, tools: Tools, given: Iterable[Component[A
 
 
 async def _reply(engine: Engine, seat: Seat, ticket: turns.Ticket) -> Reply[Any]:
-    async with contextlib.aclosing(turns.watch(engine, seat, ticket, live=False)) as items:
-        outcome = await anext(items)
-    return await _settled(engine, seat, ticket, outcome)
-
-
-async def _settled(engine: Engine, seat: Seat, ticket: turns.Ticket, last: object) -> Reply[Any]:
-    if not isinstance(last, Record):
-        raise TypeError("a turn was followed to no outcome")
-    return await reply_for(engine.store, seat.log, ticket.message_id, last)
+    outcome = await turns.settled(engine, seat, ticket)
+    return await reply_for(engine.store, seat.log, ticket.message_id, outcome)

@@ -29,13 +29,15 @@ def checked_user(user: object) -> str:
     return LOCAL_USER if user is None else checked_id(user, "user")
 
 
+def new_message_id() -> str:
+    return secrets.token_hex(8)
+
+
 def new_thread_id() -> str:
     return secrets.token_hex(6)
 
 
-def checked_message(
-    text: object, message_id: object, context: Any, model: str
-) -> ev.MessageReceived:
+def checked_text(text: object) -> str:
     if not isinstance(text, str):
         raise InputError(f"A message must be a string, not {type(text).__name__}.")
     if len(text) > MAX_MESSAGE_CHARS:
@@ -45,8 +47,14 @@ def checked_message(
         )
     if not text.strip():
         raise InputError("The message is empty. Write something to send.")
-    given = secrets.token_hex(8) if message_id is None else checked_id(message_id, "message_id")
-    return ev.MessageReceived(given, model, clean(text), _checked_context(context))
+    return clean(text)
+
+
+def checked_message(
+    text: object, message_id: object, context: Any, model: str
+) -> ev.MessageReceived:
+    given = new_message_id() if message_id is None else checked_id(message_id, "message_id")
+    return ev.MessageReceived(given, model, checked_text(text), _checked_context(context))
 
 
 def _checked_context(context: Any) -> str:

@@ -1,7 +1,5 @@
 """A handle on one thread of an agent."""
 
-import contextlib
-
 from perdure.agent import blocking
 from perdure.agent.history import Message, find_thread, read_history
 from perdure.core import events as ev
@@ -40,23 +38,27 @@ class Thread:
     def history_sync(self) -> list[Message]:
         return blocking.wait(self.history())
 
-    async def cancel(self) -> bool:
-        """Stop the oldest unfinished turn, wherever it runs. Returns False if there is none."""
+    async def cancel(self, message_id: str | None = None) -> bool:
+        """Stop that message's turn, or the oldest unfinished one, wherever it runs.
+
+        Returns False if there is none, or if it ended first.
+        """
         async with self._blueprint.engine() as engine:
             log = await find_thread(engine.store, self.user, self.id)
             require_agent(log, self._blueprint.name)
             unfinished = (await turns.peek(engine, log)).unfinished()
-            if not unfinished:
+            named = [turn for turn, sent in unfinished.items() if message_id in (None, sent.id)]
+            if not named:
                 return False
-            turn = min(unfinished)
-            await turns.post(engine.store, log.id, ev.CancelRequested(turn))
+            if named[0] != min(unfinished):  # it ends as soon as its turn comes
+                await turns.post(engine.store, log.id, ev.CancelRequested(named[0]))
+                return True
             with engine.seat(log) as seat:
-                watch = turns.watch(
-                    engine, seat, turns.Ticket(turn, "", turns.ANY_EPOCH), live=False
-                )
-                async with contextlib.aclosing(watch):
-                    await anext(watch)
-            return True
+                return await turns.cancel(engine, seat, named[0])
 
-    def cancel_sync(self) -> bool:
-        return blocking.wait(self.cancel())
+    def cancel_sync(self, message_id: str | None = None) -> bool:
+        async def cancel() -> bool:
+            async with self._blueprint.settling(self.user):
+                return await self.cancel(message_id)
+
+        return blocking.wait(cancel())

@@ -1,9 +1,10 @@
 """The `perdure` command. Each command's module is imported only when it is needed."""
 
+import errno
 import io
+import os
 import sys
 from importlib import import_module
-from typing import Any
 
 import click
 
@@ -32,14 +33,24 @@ class _Commands(click.Group):
         )
         return command
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> None:
         try:
-            return super().invoke(ctx)
+            super().invoke(ctx)
+            sys.stdout.flush()
         except PerdureError as error:
             from perdure.cli.output import report
 
             report(error)
             ctx.exit(2 if isinstance(error, InputError) else 1)
+        except OSError as error:
+            if error.errno not in (errno.ENOSPC, errno.EBADF):
+                raise
+            # Or the interpreter would try to flush it again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            raise click.ClickException(
+                f"Standard input or output failed ({error.strerror}). Check where they point. "
+                "What was stored is kept."
+            ) from None
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

@@ -12,7 +12,7 @@ import click
 
 from perdure.agent.agent import Agent
 from perdure.agent.history import read_history
-from perdure.agent.inputs import checked_id, checked_user, new_thread_id
+from perdure.agent.inputs import checked_id, checked_user, new_message_id, new_thread_id
 from perdure.agent.thread import require_agent
 from perdure.cli.activity import show, spinner
 from perdure.cli.options import agent_options, user_option
@@ -85,7 +85,7 @@ class _Chat:
             elif line and line[0] == "/" and line[1:].isalpha():
                 note(HELP)
             elif line:
-                await self._turn(line, None)
+                await self._turn(line, new_message_id())
         await self._finish_follow_ups()
         return not self._failed
 
@@ -120,7 +120,7 @@ class _Chat:
         for message in unfinished.values():
             await self._turn(message.text, message.id, json.loads(message.context))
 
-    async def _turn(self, text: str, message_id: str | None, context: Any = None) -> None:
+    async def _turn(self, text: str, message_id: str, context: Any = None) -> None:
         thread = self._agent.thread(self._thread, self._user)
         events = self._agent.stream(
             text, thread=thread.id, user=thread.user, message_id=message_id, context=context
@@ -129,7 +129,7 @@ class _Chat:
         try:
             if not await _unless_interrupted(show(events, self._out, ready=True)):
                 with contextlib.suppress(NotFound):  # it was stopped before it was stored
-                    await thread.cancel()
+                    await thread.cancel(message_id)
                 note("(stopped)")
         except TurnFailed as failure:
             self._failed = True

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from perdure.agent.inputs import checked_user
 from perdure.errors import ConfigError, NotFound, PerdureError
 from perdure.store.contract import Store
 from perdure.store.location import locate, open_store
@@ -22,7 +23,12 @@ if TYPE_CHECKING:
 store_option = click.option(
     "--store", metavar="PATH", help="The store. Default: PERDURE_STORE, else .perdure/perdure.db."
 )
-user_option = click.option("--user", metavar="USER", help="Whose data. Default: local.")
+user_option = click.option(
+    "--user",
+    metavar="USER",
+    help="Whose data. Default: local.",
+    callback=lambda _, __, user: None if user is None else checked_user(user),
+)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object a line.")
 
 _AGENT_OPTIONS = (
@@ -101,10 +107,13 @@ def _import_agent(reference: str) -> "Agent[Any]":
     from perdure import Agent
 
     path, _, attribute = reference.rpartition(":")
+    folder = Path.cwd()
+    if Path(path).is_absolute() or path.startswith(".."):
+        folder, path = Path(path).parent.resolve(), Path(path).name
     module = path.removesuffix(".py").removeprefix("./").replace("/", ".").replace("\\", ".")
     if not (attribute and module) or module.startswith("."):
         raise click.UsageError(f"Write --agent as module:attribute, not {reference!r}.")
-    sys.path.insert(0, str(Path.cwd()))
+    sys.path.insert(0, str(folder))
     try:
         found = getattr(importlib.import_module(module), attribute, None)
     except PerdureError:

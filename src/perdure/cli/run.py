@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import shlex
-import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -12,13 +11,13 @@ import click
 from msgspec.structs import asdict
 
 from perdure.agent.agent import Agent
-from perdure.agent.inputs import new_thread_id
+from perdure.agent.inputs import checked_text, new_thread_id
 from perdure.agent.reply import Reply
 from perdure.cli.activity import show
 from perdure.cli.options import agent_options, json_option, user_option
 from perdure.cli.output import note, print_json, printable, report
 from perdure.cli.signals import run_command
-from perdure.errors import PerdureError, TurnFailed
+from perdure.errors import NotFound, PerdureError, TurnFailed
 from perdure.store.contract import now_ms
 
 
@@ -39,7 +38,7 @@ def run(
     as_json: bool,
 ) -> None:
     """Answer one message. A MESSAGE of - is read from standard input."""
-    text = sys.stdin.buffer.read().decode("utf-8-sig", "replace") if message == "-" else message
+    text = checked_text(_standard_input() if message == "-" else message)
     name = new_thread_id() if thread is None else thread
     live = out.isatty() and not as_json
 
@@ -92,13 +91,21 @@ def resume(
             note("No work is owed.")
         return succeeded
 
-    store = agent._blueprint.store
-    if thread is not None:
-        run_command(finish(thread, user))
-    elif isinstance(store, Path) and not store.exists():
+    if isinstance(store := agent._blueprint.store, Path) and not store.exists():
+        if thread is not None:
+            raise NotFound(
+                f"There is no thread {thread!r}, nor any store at {store}. Check --store."
+            )
         note("No work is owed.")
+    elif thread is not None:
+        run_command(finish(thread, user))
     elif not run_command(finish_all()):
         raise click.exceptions.Exit(1)
+
+
+def _standard_input() -> str:
+    with open(0, encoding="utf-8-sig", errors="replace", closefd=False) as file:
+        return file.read()
 
 
 @contextlib.contextmanager

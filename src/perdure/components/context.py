@@ -1,5 +1,6 @@
 """Calling a user's function of the turn's context."""
 
+import asyncio
 import functools
 import inspect
 import json
@@ -28,7 +29,10 @@ class ContextFunction:
     def __init__(self, function: Callable[..., Any], setting: str) -> None:
         self._function = function
         self._setting = setting
-        signature = inspect.signature(function)
+        try:
+            signature = inspect.signature(function)
+        except ValueError:  # a built-in, such as dict
+            signature = inspect.Signature()
         self._takes = next((n for n in (1, 0) if _accepts(signature, n)), None)
         if self._takes is None:
             raise ConfigError(f"The {setting} function must take one argument, the turn's context.")
@@ -42,14 +46,29 @@ class ContextFunction:
             context = TurnContext(runtime.log.name, runtime.log.owner, context)
         call = functools.partial(self._function, *([context] if self._takes else []))
         try:
-            value = call() if inspect.iscoroutinefunction(call) else await in_thread(call)
-            return await value if inspect.isawaitable(value) else value
+            return await _result_of(call)
         except Exception as error:
             error.add_note(
                 f"It came from the {self._setting} function, which is given the turn's `context`, "
                 "or a TurnContext if its parameter has that type. Fix it, then resume."
             )
             raise
+
+
+async def _result_of(call: Callable[[], Any]) -> Any:
+    try:
+        value = call() if inspect.iscoroutinefunction(call) else await in_thread(call)
+        return await value if inspect.isawaitable(value) else value
+    except (SystemExit, asyncio.CancelledError) as error:
+        if being_stopped(error):
+            raise
+        raise RuntimeError(f"it raised {error!r}") from error  # which would end the event loop
+
+
+def being_stopped(error: BaseException) -> bool:
+    """Whether this is the runner's own cancellation, and not one that a user's code let out."""
+    task = asyncio.current_task()
+    return isinstance(error, asyncio.CancelledError) and bool(task and task.cancelling())
 
 
 def _accepts(signature: inspect.Signature, count: int) -> bool:

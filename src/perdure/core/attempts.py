@@ -26,6 +26,10 @@ from perdure.core.usage import Prices, Usage
 
 REJECTED = "request_rejected"
 OVERFLOW = "context_overflow"
+# Any other cause may lie in what was sent: filters, firewalls and parsers each refuse in their way.
+UNAVAILABLE = frozenset(
+    {"missing_api_key", "model_not_found", "quota_exhausted", "rate_limited", "unreachable"}
+)
 LEFT_OUT = "[Left out: a request that held this could not be sent. It is still in the log.]"
 
 
@@ -63,9 +67,12 @@ def stub_leftovers(thread: Thread) -> list[Event]:
         for entry in thread.view.unproven()
         if entry.id < turn.id and entry.kind == "message" and entry.text != LEFT_OUT
     )
-    return (
-        [ev.EntriesReplaced("unsendable", entries, (LEFT_OUT,) * len(entries))] if entries else []
-    )
+    stubs = (LEFT_OUT,) * len(entries)
+    return [ev.EntriesReplaced("unsendable", entries, stubs, on_trial=True)] if entries else []
+
+
+def restore_leftovers(thread: Thread) -> list[Event]:
+    return [ev.EntriesRestored()] if thread.view.on_trial else []
 
 
 def conclude(
@@ -87,13 +94,17 @@ def conclude(
         outcome = checked
     attempts = thread.attempts(mark.call)
     then, wait_s, detail = _decide(attempts, outcome, bool(mark.call), limits, draw)
-    repairs = stub_leftovers(thread) if outcome.cause == REJECTED and not mark.call else []
     if then == "shrink" and model.window is None:
         then = "fall_back"
+    edits: list[Event] = []
+    if then in ("fall_back", "give_up") and not mark.call:
+        edits = restore_leftovers(thread)
+        if not edits and outcome.cause not in UNAVAILABLE and (edits := stub_leftovers(thread)):
+            then = "retry"
     failed = ev.ModelFailed(
         mark.ordinal,
         outcome.cause,
-        "retry" if repairs else then,
+        then,
         mark.call,
         due_ms=now_ms + round(wait_s * 1000) if wait_s else 0,
         # Whatever the provider counted, the request must now measure as more than the window.
@@ -102,7 +113,7 @@ def conclude(
         detail=detail,
         partial=partial,
     )
-    return [failed, *repairs]
+    return [failed, *edits]
 
 
 def _decide(

@@ -127,9 +127,17 @@ class NoteAdded(Event, frozen=True):
 
 @stored("EntriesReplaced")
 class EntriesReplaced(Event, frozen=True):
+    """A replacement `on_trial` can be taken back until the next reply."""
+
     reason: str
     entries: tuple[int, ...]
     stubs: Content[tuple[str, ...]] = ()
+    on_trial: bool = False
+
+
+@stored("EntriesRestored")
+class EntriesRestored(Event, frozen=True):
+    """The replacements on trial did not help, and are taken back."""
 
 
 @stored("PrefixCut")

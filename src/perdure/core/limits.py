@@ -37,7 +37,9 @@ class Limits:
             if value is None and field.name == "max_steps":
                 continue
             least = 1 if field.name in ("max_steps", "max_crashes", "max_parallel_tools") else 0
-            if not isinstance(value, int | float) or not value >= least:
+            whole = not field.name.endswith("_s")
+            if not isinstance(value, int if whole else int | float) or not value >= least:
+                kind = "whole number" if whole else "number"
                 raise ConfigError(
-                    f"Limits.{field.name} is {value!r}. Give a number of at least {least}."
+                    f"Limits.{field.name} is {value!r}. Give a {kind} of at least {least}."
                 )

@@ -21,7 +21,14 @@ from typing import Literal
 from msgspec import Struct
 
 from perdure.core import events as ev
-from perdure.core.attempts import OVERFLOW, Attempt, Wait, stub_leftovers, why_stuck
+from perdure.core.attempts import (
+    OVERFLOW,
+    Attempt,
+    Wait,
+    restore_leftovers,
+    stub_leftovers,
+    why_stuck,
+)
 from perdure.core.component import Effect, Moment, Work
 from perdure.core.event import Event
 from perdure.core.mount import Fold
@@ -120,11 +127,12 @@ def _request(fold: Fold, moment: Moment, turn: Turn) -> Plan:
     for component, state in fold.parts:
         if work := component.prepare(state, moment):
             return work
-    model = models[0]
-    tokens = thread.view.size(model.id)
-    if model.window is not None and tokens + model.reserve > model.window:
-        return stub_leftovers(thread) or [fail(turn, OVERFLOW, _too_large(thread, model, tokens))]
-    return _send(moment, turn.attempts, Attempt("", model, tokens))
+    for model in models:
+        tokens = thread.view.size(model.id)
+        if model.window is None or tokens + model.reserve <= model.window:
+            return _send(moment, turn.attempts, Attempt("", model, tokens))
+    failure = fail(turn, OVERFLOW, _too_large(thread, models[0]))
+    return stub_leftovers(thread) or [*restore_leftovers(thread), failure]
 
 
 def _setup(fold: Fold, moment: Moment) -> Work:
@@ -147,8 +155,9 @@ def _send(moment: Moment, attempts: Attempts, attempt: Attempt) -> Plan:
     return [Wait(attempts.due_ms) if attempts.due_ms > moment.now_ms else attempt]
 
 
-def _too_large(thread: Thread, model: ModelInfo, tokens: int) -> str:
+def _too_large(thread: Thread, model: ModelInfo) -> str:
     view, turn = thread.view, thread.open_turn()
+    tokens = view.size(model.id)
     tools = sum(spec.tokens() for spec in view.tools)
     message = sum(entry.tokens() for entry in view.entries if entry.id == turn.id)
     _, part, remedy = max(

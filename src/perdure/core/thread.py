@@ -185,6 +185,9 @@ class Thread(Struct):
     def _entries_replaced(self, record: Record, event: ev.EntriesReplaced) -> None:
         self.view.replace(event)
 
+    def _entries_restored(self, record: Record, event: ev.EntriesRestored) -> None:
+        self.view.restore()
+
     def _prefix_cut(self, record: Record, event: ev.PrefixCut) -> None:
         if self.turn and self.turn.exchange:
             raise ValueError("a cut falls between a tool call and its result")
@@ -206,6 +209,7 @@ class Thread(Struct):
         attempts, turn.attempts = turn.attempts, Attempts(turn.attempts.spent)
         turn.steps += 1
         self.view.accepted = attempts.mark
+        self.view.on_trial.clear()
         self.view.anchor = Anchor(attempts.model, attempts.estimated, event.usage.input_tokens)
         calls = event.calls or tuple(
             ToolCall(f"erased_{record.seq}_{index}", "erased") for index in range(event.call_count)
@@ -278,6 +282,7 @@ _RULES: dict[type, Callable[[Thread, Record, Any], None]] = {
     ev.ModelConfigured: Thread._model_configured,
     ev.NoteAdded: Thread._note_added,
     ev.EntriesReplaced: Thread._entries_replaced,
+    ev.EntriesRestored: Thread._entries_restored,
     ev.PrefixCut: Thread._prefix_cut,
     ev.ModelCalled: Thread._model_called,
     ev.ModelReplied: Thread._model_replied,

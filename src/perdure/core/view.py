@@ -31,6 +31,7 @@ class View(Struct):
     tools: tuple[ToolSpec, ...] = ()
     entries: list[Entry] = field(default_factory=list)
     call_ids: set[str] = field(default_factory=set)
+    on_trial: dict[int, Entry] = field(default_factory=dict)  # the originals of such stubs
     fixed_tokens: int = 0  # instructions and tools
     entry_tokens: int = 0
     anchor: Anchor | None = None
@@ -97,6 +98,8 @@ class View(Struct):
                 break
             old = self.entries[index]
             if old.id in stubs:
+                if event.on_trial:
+                    self.on_trial[old.id] = old
                 self.entries[index] = new = replace(
                     old,
                     text=stubs.pop(old.id),
@@ -104,6 +107,11 @@ class View(Struct):
                     length=old.length or len(old.text),
                 )
                 self.entry_tokens += new.tokens() - old.tokens()
+
+    def restore(self) -> None:
+        self.entries = [self.on_trial.get(entry.id, entry) for entry in self.entries]
+        self.entry_tokens = sum(entry.tokens() for entry in self.entries)
+        self.on_trial = {}
 
     def cut(self, seq: int, event: ev.PrefixCut) -> None:
         index = self.index(event.keep_from)

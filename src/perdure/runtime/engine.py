@@ -8,6 +8,7 @@ serves: it runs every thread of the agent that owes work, whoever is waiting.
 import asyncio
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator, Sequence
 from pathlib import Path
 
@@ -61,6 +62,26 @@ class Blueprint:
         finally:
             await engine.leave()
 
+    @contextlib.asynccontextmanager
+    async def settling(self, user: str) -> AsyncIterator[None]:
+        """Leave no work running behind a blocking call, since the program may end with it."""
+        patience_s = 0.0
+        async with self.engine(with_store=False) as engine:
+            engine.blocked[user] += 1
+            try:
+                yield
+                patience_s = self.limits.follow_up_s
+            except GeneratorExit:
+                patience_s = self.limits.follow_up_s
+                raise
+            finally:
+                try:
+                    await engine.wait_for_follow_ups(patience_s, user)
+                finally:
+                    engine.blocked -= Counter([user])
+                    if not engine.blocked[user]:  # or that other call will, once it has waited
+                        await engine.settle(0, user)
+
 
 class Engine:
     store: Store
@@ -70,6 +91,7 @@ class Engine:
         self.blueprint = blueprint
         self.folds = blueprint.folds
         self.users = 0
+        self.blocked: Counter[str] = Counter()  # blocking calls under way, by user
         self._pool = Pool.join()
         self._opening = asyncio.Lock()
         self._seats: dict[str, Seat] = {}
@@ -138,18 +160,18 @@ class Engine:
 
     async def settle(self, timeout_s: float, user: str | None = None) -> None:
         """Give follow-up work time to finish, then stop the runners that nobody waits for."""
-
-        def unattended() -> list[Seat]:
-            seats = self._seats.values()
-            return [s for s in seats if user in (None, s.log.owner) and s.task and not s.waiters]
-
-        if self.serving:
-            return
         try:
-            if tasks := [seat.task for seat in unattended() if seat.task]:
-                await asyncio.wait(tasks, timeout=timeout_s)
+            await self.wait_for_follow_ups(timeout_s, user)
         finally:
-            await self.stop(unattended())
+            await self.stop(self._unattended(user))
+
+    async def wait_for_follow_ups(self, timeout_s: float, user: str | None) -> None:
+        if tasks := [seat.task for seat in self._unattended(user) if seat.task]:
+            await asyncio.wait(tasks, timeout=timeout_s)
+
+    def _unattended(self, user: str | None) -> list[Seat]:
+        seats = () if self.serving else self._seats.values()
+        return [s for s in seats if user in (None, s.log.owner) and s.task and not s.waiters]
 
     async def follow_up(self, log: LogInfo) -> None:
         """Run a thread's follow-up work, for as long as the limits allow."""

@@ -57,4 +57,5 @@ async def snapshot_if_useful(store: Store, log: str, fold: Fold) -> None:
     thread = fold.thread
     if thread.head - fold.snapshot_head > SNAPSHOT_EVENTS + 4 * len(thread.view.entries):
         fold.snapshot_head = thread.head
-        await store.put_snapshot(log, fold.mount.fingerprint, fold.snapshot())
+        with contextlib.suppress(StoreError):  # it is derived, so no turn stops for it
+            await store.put_snapshot(log, fold.mount.fingerprint, fold.snapshot())

@@ -39,6 +39,7 @@ T = TypeVar("T")
 
 MAX_ROUNDS = 10_000  # of deriving events in one pass; a component that never settles is a bug
 CANCEL_WAIT_S = 5.0  # for an effect that ignores its cancellation
+HANDOVER_MS = 1000  # that another runner's message waits behind follow-up work
 FOLLOW_UP_RETRY_MS = 60_000  # after a follow-up raised
 
 logger = logging.getLogger("perdure")
@@ -91,7 +92,7 @@ class Runner:
         self.log = log
         self.logs = host.store
         self.committed = 0  # the head, as far as this runner knows
-        self.recovered = 0  # the turn that was under way when it took the thread
+        self.inherited = math.inf  # the head when it took the thread, once that is known
         self.flight: Flight | None = None  # the conversation's latest request
         self._host = host
         self._audience = audience
@@ -174,8 +175,7 @@ class Runner:
         store, log = self._host.store, self.log.id
         if self._ahead:
             self._fold = await self._host.folds.take(store, log)
-            if not self.committed and self._fold.thread.turn:
-                self.recovered = self._fold.thread.turn.id
+            self.inherited = min(self.inherited, self._fold.thread.head)
         elif self._newest > self.committed:
             await catch_up(store, log, self._fold)
         self._ahead, self.committed = False, self._fold.thread.head
@@ -305,7 +305,11 @@ class Runner:
         self._host.folds.keep(self.log.id, self._fold)
 
     async def _sleep(self) -> None:
-        until = self._wake_ms
+        until, thread = self._wake_ms, self._fold.thread
+        if thread.inbox and not thread.active and thread.inbox[-1].seq > self.inherited:
+            until = min(until, handover_ms := thread.inbox[-1].at_ms + HANDOVER_MS)
+            if handover_ms <= now_ms() and not self._stopping:
+                self.stop()
         if self._stopping:
             until = self._stop_ms
             if until <= now_ms():

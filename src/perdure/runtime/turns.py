@@ -7,6 +7,8 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import cast
 
+from msgspec.structs import replace
+
 from perdure.core import events as ev
 from perdure.core.event import Event, Record
 from perdure.core.log import KeyTaken, LogInfo
@@ -61,7 +63,7 @@ async def submit(
         if has_id:
             ticket = await _resent(store, log, message)
         else:
-            ticket = await _continued(engine, seat, message.text, queued_too=waits)
+            ticket = await _continued(engine, seat, message, queued_too=waits)
         if ticket is None:
             await engine.resolve_models()  # a wrong set-up is refused before anything is stored
             seq = await post(store, log.id, message)
@@ -107,7 +109,9 @@ async def _resent(store: Store, log: LogInfo, message: ev.MessageReceived) -> Ti
     return await reopen(store, log, record.seq, first.id)
 
 
-async def _continued(engine: Engine, seat: Seat, text: str, *, queued_too: bool) -> Ticket | None:
+async def _continued(
+    engine: Engine, seat: Seat, sent: ev.MessageReceived, *, queued_too: bool
+) -> Ticket | None:
     """The unfinished turn with this text that its sender has left, if there is one."""
     log = await engine.store.find_log(seat.log.kind, seat.log.owner, seat.log.name)
     if log is None or log.status == "idle" or (log.leased and seat.task is None):
@@ -116,14 +120,27 @@ async def _continued(engine: Engine, seat: Seat, text: str, *, queued_too: bool)
     for turn, message in thread.unfinished().items():
         begun = thread.turn is not None and thread.turn.id == turn
         if begun and thread.active is None:
-            left = True
-        elif seat.runner:
-            left = turn == seat.runner.recovered and turn not in seat.own_turns
+            # Another model or context is how a sender puts a failure right, so it is a new message.
+            left = replace(sent, id=message.id) == message
         else:
-            left = (begun or queued_too) and turn not in seat.own_turns
-        if left and message.text == text and turn not in thread.cancelled:
+            unrun = seat.runner is None or turn <= seat.runner.inherited
+            left = unrun and (begun or queued_too) and turn not in seat.own_turns
+        if left and message.text == sent.text and turn not in thread.cancelled:
             return await reopen(engine.store, log, turn, message.id)
     return None
+
+
+async def cancel(engine: Engine, seat: Seat, turn: int) -> bool:
+    """Returns False if the turn ended in another way first."""
+    await post(engine.store, seat.log.id, ev.CancelRequested(turn))
+    await engine.start(seat)  # even for a turn that has just ended, to put its status right
+    ended = await settled(engine, seat, Ticket(turn, "", ANY_EPOCH))
+    return cast(ev.TurnEnded, ended.event).status == "cancelled"
+
+
+async def settled(engine: Engine, seat: Seat, ticket: Ticket) -> Record:
+    async with contextlib.aclosing(watch(engine, seat, ticket, live=False)) as items:
+        return cast(Record, await anext(items))
 
 
 async def outcome(store: Store, log: str, ticket: Ticket) -> Record | None:
@@ -142,7 +159,7 @@ async def watch(
     slow reader costs no memory: it keeps a place in the log and one in the draft.
     """
     store, log = engine.store, seat.log.id
-    waiter, settled = Waiter(ticket.turn, live), False
+    waiter, over = Waiter(ticket.turn, live), False
     position, mark, shown, nudged = ticket.turn, 0, 0, False
     seat.join(waiter)
     try:
@@ -162,8 +179,8 @@ async def watch(
                                 mark, shown = record.seq, 0
                             yield record
                 if last:
-                    settled = True
-                    if not nudged and seat.log.due_ms and seat.log.status != "running":
+                    over = True
+                    if not nudged and seat.log.due_ms:
                         await engine.start(seat)  # for follow-up work that a crash cut short
                     yield last
                     return
@@ -181,16 +198,16 @@ async def watch(
     finally:
         seat.leave(waiter)
         if not (engine.serving or seat.waiters):
-            await _let_go(engine, seat, settled)
+            await _let_go(engine, seat, over)
 
 
 def _settles(event: Event, ticket: Ticket) -> bool:
     return event.key() in (ev.end_key(ticket.turn), ev.failure_key(ticket.turn, ticket.epoch))
 
 
-async def _let_go(engine: Engine, seat: Seat, settled: bool) -> None:
+async def _let_go(engine: Engine, seat: Seat, over: bool) -> None:
     """Leave nothing running behind a caller but follow-up work."""
-    if not settled:
+    if not over:
         await engine.stop([seat])
     # Nobody is waited for, so a runner with no follow-up work is about to leave by itself.
     while seat.task and not (seat.waiters or (seat.runner and seat.runner.following_up)):

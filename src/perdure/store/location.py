@@ -23,7 +23,9 @@ def locate(location: Location) -> Path:
         raise ConfigError(
             f"{shown!r} cannot be a store. Give the path of a SQLite file, such as {DEFAULT_PATH}."
         )
-    return Path(text).expanduser().absolute()
+    if text.endswith(("/", os.sep)):
+        raise ConfigError(f"{text!r} is a folder. Name a file in it, such as {text}perdure.db.")
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111  (Path's raises for ~nobody)
 
 
 async def open_store(path: Path, *, create: bool = True) -> Store:

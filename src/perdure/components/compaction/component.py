@@ -12,11 +12,13 @@ from msgspec import Struct
 from perdure.components.compaction.boundary import Span, choose_span
 from perdure.components.compaction.summary import LABEL, SUMMARY_PROMPT, NoSummary, summarise
 from perdure.core import events as ev
+from perdure.core.attempts import UNAVAILABLE
 from perdure.core.component import Component, Effect, Moment, Runtime, Work
 from perdure.core.event import Event, Record, Source, stored
+from perdure.core.machine import fail
 from perdure.core.request import Entry, ModelInfo
 from perdure.core.text import clip, estimate_tokens
-from perdure.core.thread import Thread
+from perdure.core.thread import Thread, Turn
 from perdure.errors import ConfigError
 from perdure.models.model import Models, as_models
 
@@ -141,7 +143,7 @@ class Compaction(Component[_State]):
             room = limit - summary_room - sum(entry.tokens() for entry in needed)
             if clipped := _clip_to_fit(view.entries[start + 1 :], room):
                 return clipped
-        run = partial(self._cut, span, state.tries, density, fits)
+        run = partial(self._cut, moment.turn, span, state.tries, density, fits)
         return [Effect(self.name, run)]
 
     def _summary_tokens(self, model: ModelInfo) -> int:
@@ -150,7 +152,7 @@ class Compaction(Component[_State]):
         return min(max(model.reserve, least), self._max_summary_tokens)
 
     async def _cut(
-        self, span: Span, tries: int, density: float, fits: bool, runtime: Runtime
+        self, turn: Turn, span: Span, tries: int, density: float, fits: bool, runtime: Runtime
     ) -> Sequence[Event]:
         models = runtime.models(self.name)
         writer, ids = models[0], [entry.id for entry in span.entries]
@@ -170,9 +172,13 @@ class Compaction(Component[_State]):
             if Entry(0, "user", text).tokens() >= span.freed_tokens:
                 raise NoSummary("summary_too_long")
         except NoSummary as refusal:
-            refused = SummaryRefused(str(refusal))
+            refused = SummaryRefused(refusal.cause)
             if fits:
                 return [refused]
+            # History is not given up over a fault that will pass, or that a person can put right.
+            if refusal.cause in UNAVAILABLE or refusal.cause == "auth_failed":
+                detail = f"The conversation needs a summary to go on, and {refusal.detail}"
+                return [refused, fail(turn, refusal.cause, detail)]
             earlier = [e.text.removesuffix(NO_SUMMARY) for e in span.entries if e.kind == "summary"]
             text = "\n".join([*filter(None, map(str.strip, earlier)), NO_SUMMARY])
             cut = ev.PrefixCut("no summary", span.keep_from, span.pinned, text, sources=sources)

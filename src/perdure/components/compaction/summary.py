@@ -28,7 +28,9 @@ MAX_HALVINGS = 3
 
 
 class NoSummary(Exception):
-    """The cause, as a stable string."""
+    def __init__(self, cause: str, detail: str = "") -> None:
+        self.cause = cause
+        self.detail = detail
 
 
 def transcribe(entry: Entry) -> str:
@@ -74,7 +76,7 @@ async def summarise(
         reply = await runtime.call_model(opened, models)
         if isinstance(reply, ev.SideCallAbandoned):
             if reply.cause != OVERFLOW or halvings == MAX_HALVINGS:
-                raise NoSummary(reply.cause)
+                raise NoSummary(reply.cause, reply.detail)
             halvings += 1
         elif reply.truncated or reply.call_count:
             raise NoSummary("summary_truncated" if reply.truncated else "summary_called_tools")

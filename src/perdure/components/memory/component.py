@@ -26,7 +26,7 @@ from perdure.core import events as ev
 from perdure.core.component import Component, Effect, Moment, Runtime, Work
 from perdure.core.event import Content, Event, Record, Source, stored
 from perdure.core.log import KeyTaken
-from perdure.core.text import estimate_tokens
+from perdure.core.text import clip, estimate_tokens
 from perdure.core.thread import Thread
 from perdure.errors import ConfigError
 from perdure.models.model import Models, as_models
@@ -34,6 +34,7 @@ from perdure.models.model import Models, as_models
 CACHED_USERS = 256
 MESSAGES_PER_PASS = 17
 PART_TOKENS = 2000  # of messages in one request
+MAX_READ_CHARS = 100_000  # of one message; a longer one is a pasted document
 MAX_TRIES = 3  # at the same messages, before they are passed over
 
 
@@ -77,6 +78,9 @@ class ExtractionApplied(Event, frozen=True):
 class _State(Struct):
     delivered_for: int = 0  # a turn
     delivered_through: int = 0
+    notes: dict[int, int] = field(
+        default_factory=dict
+    )  # in view, each with the position it followed
     unread: list[int] = field(default_factory=list)  # messages whose turns have stopped
     noted: int = 0  # the newest message that has been among them
     reading: int = 0  # `through` of the pass under way
@@ -118,6 +122,12 @@ class Memory(Component[_State]):
                 state.unread.append(event.turn)
                 state.noted = event.turn
             state.resting = False
+        elif type(event) is ev.NoteAdded and event.reason == self.name:
+            state.notes[record.seq] = state.delivered_through
+        elif type(event) is ev.PrefixCut:
+            lost = [after for note, after in state.notes.items() if thread.view.index(note) is None]
+            if lost:  # a summary may leave them out, so they are told again
+                state.delivered_for, state.delivered_through, state.notes = 0, min(lost), {}
         elif type(event) is MemoriesDelivered:
             state.delivered_for, state.delivered_through = event.turn, event.through
         elif type(event) is ExtractionStarted:
@@ -215,7 +225,7 @@ async def _said(runtime: Runtime, seq: int) -> Said | None:
     (record,) = await runtime.logs.read(runtime.log.id, seq - 1, limit=1)
     event = record.event
     if isinstance(event, ev.MessageReceived) and len(event.text.strip()) >= MIN_MESSAGE_CHARS:
-        return Said(seq, event.id, record.at_ms, event.text)
+        return Said(seq, event.id, record.at_ms, clip(event.text, MAX_READ_CHARS))
     return None
 
 

@@ -15,7 +15,7 @@ from typing import Any, cast
 
 from msgspec import Struct, field
 
-from perdure.components.context import ContextFunction
+from perdure.components.context import ContextFunction, being_stopped
 from perdure.components.tools.function import FunctionTool
 from perdure.components.tools.results import ToolError, describe
 from perdure.components.tools.signature import BadArguments, ToolContext
@@ -140,10 +140,9 @@ class Tools(Component[_State]):
             text = "Not run: earlier calls of this tool timed out and are still running."
             return [await _returned(runtime, mark, text, error=True)]
         try:
-            text, failed = await tool.invoke(args, kwargs), False
+            text, failed = await tool.invoke(args, kwargs, _idempotency_key(runtime, mark)), False
         except (Exception, SystemExit, asyncio.CancelledError) as error:
-            task = asyncio.current_task()
-            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+            if being_stopped(error):
                 raise
             logger.debug("The tool %s raised", call.name, exc_info=error)
             text, failed = describe(error), True
@@ -153,8 +152,12 @@ class Tools(Component[_State]):
         log, deps = runtime.log, self._deps
         if self._make_deps:
             deps = await runtime.once("deps", functools.partial(self._make_deps, runtime, turn))
-        key = f"{log.id}-{mark.reply}-{mark.index}"
+        key = _idempotency_key(runtime, mark)
         return ToolContext(key, log.name, log.owner, json.loads(turn.message.context), deps)
+
+
+def _idempotency_key(runtime: Runtime, mark: ToolStarted) -> str:
+    return f"{runtime.log.id}-{mark.reply}-{mark.index}"
 
 
 def _key(index: int) -> str:

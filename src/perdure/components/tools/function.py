@@ -4,12 +4,14 @@ import asyncio
 import functools
 import inspect
 import re
+import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args, overload
 
 from perdure.components.tools.results import ToolError, render
-from perdure.components.tools.signature import Signature
+from perdure.components.tools.signature import Signature, layers
 from perdure.components.tools.slots import Slots
 from perdure.core.component import OnCrash
 from perdure.core.request import ToolSpec
@@ -20,6 +22,9 @@ from perdure.runtime.workers import in_thread
 F = TypeVar("F", bound=Callable[..., Any])
 
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
+
+# A sync call outlives an orderly stop. Its rerun in this process waits here, by idempotency key.
+_RUNNING: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +63,8 @@ def tool(
     "rerun" runs it again with the same idempotency key, and "report" tells the model that the
     outcome is unknown. `timeout` is in seconds. `concurrency` limits calls in the whole process.
     """
+    if function is not None and not callable(function):
+        raise ConfigError(f"@tool takes keywords only, as in @tool(name={function!r}).")
     if on_crash not in get_args(OnCrash):
         raise ConfigError(f"on_crash is {on_crash!r}. Choose one of {get_args(OnCrash)}.")
     if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
@@ -85,7 +92,9 @@ class FunctionTool:
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise ConfigError(f"A tool must be a function, and {function!r} is not.")
-        options: _Options = getattr(function, "_perdure", _Options())
+        options: _Options = next(
+            (layer._perdure for layer in layers(function) if hasattr(layer, "_perdure")), _Options()
+        )
         name = options.name or _name_of(function)
         if not _NAME.fullmatch(name):
             raise ConfigError(
@@ -101,13 +110,13 @@ class FunctionTool:
         self._function = function
         self._is_async = _is_async(function)
 
-    async def invoke(self, args: list[Any], kwargs: dict[str, Any]) -> str:
+    async def invoke(self, args: list[Any], kwargs: dict[str, Any], key: str) -> str:
         """Call the function, and render its result. Its slot is released when it really ends."""
         call = functools.partial(self._function, *args, **kwargs)
         deadline = asyncio.timeout(self.timeout_s)
         try:
             async with deadline:
-                return await (self._await(call) if self._is_async else self._in_thread(call))
+                return await (self._await(call) if self._is_async else self._in_thread(call, key))
         except TimeoutError:
             if not deadline.expired():
                 raise
@@ -124,29 +133,29 @@ class FunctionTool:
             if self.slots:
                 self.slots.release()
 
-    async def _in_thread(self, call: Callable[[], Any]) -> str:
-        slots, returned = self.slots, []
+    async def _in_thread(self, call: Callable[[], Any], key: str) -> str:
+        slots, running = self.slots, _RUNNING.setdefault(key, threading.Lock())
+        ended: list[str] = []  # the thread and this task: the slot is held until both have
 
         def run() -> Any:
-            value = call()
+            with running:
+                value = None if ended else call()
             return value if inspect.isawaitable(value) else render(value)
 
-        def on_return() -> None:
-            returned.append(True)
-            if slots:
+        def end(party: str) -> None:
+            ended.append(party)
+            if slots and ended[0] != party:
                 slots.overdue.discard(run)
                 slots.release()
 
         try:
-            value = await in_thread(run, on_return)
-        except asyncio.CancelledError:
-            if slots:
+            value = await in_thread(run, lambda: end("thread"))
+            # A sync decorator around an async function hands back a coroutine.
+            return value if isinstance(value, str) else render(await value)
+        finally:
+            if slots and not ended:
                 slots.overdue.add(run)
-                if returned:
-                    slots.overdue.discard(run)
-            raise
-        # A sync decorator around an async function hands back a coroutine.
-        return value if isinstance(value, str) else render(await value)
+            end("task")
 
 
 def _is_async(function: Callable[..., Any]) -> bool:
@@ -154,6 +163,6 @@ def _is_async(function: Callable[..., Any]) -> bool:
 
 
 def _name_of(function: Callable[..., Any]) -> str:
-    while isinstance(function, functools.partial):
-        function = function.func
-    return getattr(function, "__name__", type(function).__name__)
+    *outer, inner = layers(function)
+    named = [layer for layer in outer if hasattr(layer, "__name__")]
+    return getattr((named or [inner])[0], "__name__", type(inner).__name__)

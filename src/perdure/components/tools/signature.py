@@ -4,7 +4,7 @@ import functools
 import inspect
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Annotated, Any, get_args, get_type_hints
 
@@ -50,7 +50,8 @@ class Signature:
         self._names: dict[str, str] = {}  # a field of the model, to the parameter
         self._defaulted: dict[str, Any] = {}
         fields: dict[str, Any] = {}
-        bound = function.keywords if isinstance(function, functools.partial) else {}
+        partials = [layer for layer in layers(function) if isinstance(layer, functools.partial)]
+        bound = {keyword for layer in partials for keyword in layer.keywords}
         for parameter in inspect.signature(function).parameters.values():
             if parameter.name in bound:
                 continue
@@ -89,12 +90,25 @@ class Signature:
         return [values.pop(name) for name in self._positional], values
 
 
+def layers(function: Any) -> Iterator[Any]:
+    """A callable, and all that it wraps by decorators and `partial`, from the outside in."""
+    while function is not None:
+        yield function
+        partial = isinstance(function, functools.partial)
+        function = (
+            function.func
+            if partial
+            else inspect.getattr_static(
+                getattr(function, "__func__", function), "__wrapped__", None
+            )
+        )
+
+
 def _documented(function: Callable[..., Any]) -> Any:
-    while isinstance(function, functools.partial):
-        function = function.func
+    *_, function = layers(function)
     if inspect.isclass(function):
         return function.__init__
-    return inspect.unwrap(function) if inspect.isroutine(function) else type(function).__call__
+    return function if inspect.isroutine(function) else type(function).__call__
 
 
 def _hint(target: Any, parameter: inspect.Parameter, tool: str) -> Any:
