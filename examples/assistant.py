@@ -22,14 +22,18 @@ def visible(path: str) -> Path:
     resolved = (ROOT / path).resolve()
     inside = resolved.is_relative_to(ROOT)
     if not inside or any(part.startswith(".") for part in resolved.relative_to(ROOT).parts):
-        raise ToolError(f"{path} is hidden, or outside the working folder.")
+        raise ToolError(f"{path} is hidden, or outside the working folder. Give a relative path.")
     if not resolved.exists():
         raise ToolError(f"There is no {path}.")
     return resolved
 
 
 def read_file(path: str) -> str:
-    """Read a text file."""
+    """Read a text file.
+
+    Args:
+        path: The file's name, relative to the working folder.
+    """
     file = visible(path)
     if not file.is_file() or file.stat().st_size > MAX_FILE_BYTES:
         raise ToolError(f"{path} is not a file of at most 10 MB.")

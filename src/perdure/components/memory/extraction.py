@@ -26,8 +26,20 @@ will still matter in other conversations: a "fact" about the user, or a "rule" t
 for how to behave from now on. Questions, small talk and one-off requests are not memories, and \
 most messages hold none. Do not repeat what is known, and never keep a secret such as a password. \
 For each memory, copy the user's exact words as "quote", and write one short sentence in the \
-user's language as "text", with dates made absolute. Answer in JSON: \
-{"memories": [{"quote": "...", "kind": "fact", "text": "..."}]}, or {"memories": []}."""
+user's language as "text", with dates made absolute. Answer in JSON. Examples:
+
+"Open report.csv and sum the second column."
+{"memories": []}
+
+"I teach chemistry. What is a mole?"
+{"memories": [{"quote": "I teach chemistry", "kind": "fact", "text": \
+"The user teaches chemistry."}]}
+
+"Where did I park?"
+{"memories": []}
+
+"Thanks! Always use metric units."
+{"memories": [{"quote": "Always use metric units", "kind": "rule", "text": "Use metric units."}]}"""
 
 MIN_MESSAGE_CHARS = 3
 MAX_PROPOSALS = 20
