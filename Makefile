@@ -25,9 +25,9 @@ lint: .venv/dev.stamp
 	$(PYTHON) -m venv .venv
 
 .venv/run.stamp: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(INSTALL) -e ".[local]"
+	$(INSTALL) -e ".[documents,local]"
 	@touch $@
 
 .venv/dev.stamp: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(INSTALL) -e ".[local,dev]"
+	$(INSTALL) -e ".[documents,local,dev]"
 	@touch $@

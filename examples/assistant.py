@@ -9,7 +9,12 @@ from perdure.components import Memory
 
 ROOT = Path.cwd().resolve()
 MAX_FILE_BYTES = 10_000_000
-MODEL_FOR_KEY = {"OPENAI_API_KEY": "openai-chat:gpt-5-mini"}
+MODEL_FOR_KEY = {
+    "ANTHROPIC_API_KEY": "anthropic:claude-sonnet-4-5",
+    "OPENAI_API_KEY": "openai:gpt-5-mini",
+    "GEMINI_API_KEY": "google:gemini-2.5-flash",
+    "GOOGLE_API_KEY": "google:gemini-2.5-flash",
+}
 SMALL_MODEL_NOTICE = """\
 No PERDURE_MODEL or provider key is set, so this runs SmolLM2-1.7B on your CPU. The first run
 downloads 3.4 GB. It is a small model: it shows how Perdure works, and it makes mistakes. For a

@@ -14,6 +14,11 @@ from perdure import Agent, Limits, Model
 from perdure.agent import blocking
 from perdure.testing import ScriptedModel
 
+OUTSIDE = {
+    *("PERDURE_STORE", "PERDURE_MODEL", "PERDURE_ALLOWED_MODELS", "OLLAMA_HOST"),
+    *("ANTHROPIC_AUTH_TOKEN", "AZURE_OPENAI_ENDPOINT", "AZURE_OPENAI_AD_TOKEN"),
+}
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -36,7 +41,7 @@ def dead_url():
 def _sealed(monkeypatch, request, dead_url):
     """No key or setting comes in from outside, and no quick test can reach a real provider."""
     for name in list(os.environ):
-        if name in ("PERDURE_STORE", "PERDURE_MODEL") or name.endswith(("_API_KEY", "_BASE_URL")):
+        if name in OUTSIDE or name.endswith(("_API_KEY", "_BASE_URL")):
             monkeypatch.delenv(name)
     if not request.node.get_closest_marker("slow"):
         for name in [name for name in os.environ if name.lower().endswith("_proxy")]:

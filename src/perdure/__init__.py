@@ -31,8 +31,10 @@ if TYPE_CHECKING:
     from perdure.errors import PerdureError as PerdureError
     from perdure.errors import StoreError as StoreError
     from perdure.errors import TurnFailed as TurnFailed
+    from perdure.models.attachments import Attachment as Attachment
     from perdure.models.endpoint import Timeouts as Timeouts
     from perdure.models.model import Model as Model
+    from perdure.models.policy import Policy as Policy
 
 _MODULES = {
     "agent.access": "open",
@@ -46,8 +48,10 @@ _MODULES = {
     "core.limits": "Limits",
     "core.usage": "Prices Usage",
     "errors": "ConfigError InputError NoOutput NotFound PerdureError StoreError TurnFailed",
+    "models.attachments": "Attachment",
     "models.endpoint": "Timeouts",
     "models.model": "Model",
+    "models.policy": "Policy",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 

@@ -82,7 +82,6 @@ def test_resume_returns_the_last_reply_of_an_idle_thread_and_names_a_missing_one
         ("hi", {"context": {"db": object()}}, "deps"),
         ("hi", {"context": float("nan")}, "must be JSON"),
         ("hi", {"context": "x" * 1_000_001}, "Pass ids"),
-        ("hi", {"model": "openai-chat:other"}, "not one of this agent's models"),
     ],
     ids=range(11),
 )
@@ -154,7 +153,7 @@ async def test_a_turn_that_runs_elsewhere_or_is_over_can_be_streamed(make):
 
     runner, reader = make(slow), make([])
     running = asyncio.ensure_future(runner.run("go", thread="t", message_id="m"))
-    await eventually(lambda: runner._blueprint.models[0].requests)
+    await eventually(lambda: runner._blueprint.policy._default[0].requests)
     asyncio.get_running_loop().call_later(0.1, release.set)
     for _ in range(2):
         told = [event async for event in reader.stream("go", thread="t", message_id="m")]

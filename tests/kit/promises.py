@@ -20,6 +20,10 @@ EDITS = (
     ev.EntriesRestored,
     ev.PrefixCut,
     ev.NoteAdded,
+    ev.FilesReplaced,
+    ev.NativeDropped,
+    ev.SchemaSet,
+    ev.SchemaRefused,
 )
 RULES = {"chat": check_chat}
 
@@ -46,13 +50,15 @@ def check_folds_agree(mount, records, cuts):
     return whole
 
 
-def check_requests(records, models):
+async def check_requests(store, records, models):
     """P3 and P4. Returns the body of each request."""
-    replay, bodies, previous, edited = Replay(), [], None, False
+    replay, bodies, previous, edited = Replay(store), [], None, False
     for record in records:
         event = record.event
         edited = edited or isinstance(event, EDITS)
-        if (verdict := replay.apply(record)) is None:
+        if (verdict := await replay.apply(record)) is None:
+            continue
+        if verdict == "attachment missing":
             continue
         assert verdict == "same", record
         bodies.append(body := replay.encoder.body())
@@ -75,7 +81,7 @@ async def check_store(path, agents):
             records = await store.read(log.id)
             blueprints = [a._blueprint for a in agents if a.name == log.agent]
             rosters = [b.roster for b in blueprints if b.roster]
-            check_requests(records, {m.id: m for m in rosters[0].main} if len(rosters) == 1 else {})
+            await check_requests(store, records, rosters[0].picks if len(rosters) == 1 else {})
             for blueprint in blueprints:
                 cuts = range(0, len(records), max(1, len(records) // 7))
                 whole = check_folds_agree(blueprint.mount, records, cuts)
@@ -99,3 +105,12 @@ def events(path, thread="t", *kinds, user="local"):
     """A thread's events, of the given kinds if any."""
     found = [record.event for record in blocking.wait(read_records(path, thread, user))]
     return [event for event in found if not kinds or isinstance(event, kinds)]
+
+
+async def rebuilt(path, thread):
+    """The body of each of a thread's requests, from the store alone."""
+    store = await open_store(path)
+    try:
+        return await check_requests(store, await read_records(path, thread), {})
+    finally:
+        await store.close()

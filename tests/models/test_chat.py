@@ -3,7 +3,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from kit.promises import check_requests, events, read_records
+from kit.promises import events, rebuilt
 from kit.server import DONE, Response, calls, delta, fragment, refuses, says, sse, usage
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 from pydantic import TypeAdapter
@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 from perdure import Agent, ConfigError, Model, Prices, TurnFailed, Usage
 from perdure.components import Memory
 from perdure.core import events as ev
-from perdure.models.chat import CODEC
 from perdure.models.draft import Draft
 from perdure.models.endpoint import feed
+from perdure.models.protocols.chat import CODEC
 from perdure.models.sse import EventParser
 
 
@@ -144,7 +144,7 @@ async def test_requests_suit_the_official_types_and_are_rebuilt_byte_for_byte(ma
             list(message.get("tool_calls", ()))
         list(checked.get("tools", ()))
         assert (request["temperature"], request["max_tokens"], request["seed"]) == (1, 100, 1)
-    assert check_requests(await read_records(store, "t"), {}) == server.bodies
+    assert await rebuilt(store, "t") == server.bodies
     assert server.paths == ["/v1/chat/completions"] * 3
 
 
@@ -223,8 +223,8 @@ def test_an_unreachable_server_is_named(make, dead_url):
         (None, {}, "provider:name"),
         ("openai-chat:x", {"base_url": "localhost:8000"}, "base_url must look like"),
         ("openai-chat:x", {"base_url": "http://me:secret@localhost"}, "api_key"),
-        ("openai-chat:x", {"context_window": "8k"}, "number of tokens"),
-        ("openai-chat:x", {"extra_body": {"x": object()}}, "must be JSON"),
+        ("openai-chat:x", {"context_window": "8k"}, "Expected `int.*context_window"),
+        ("openai-chat:x", {"extra_body": {"x": object()}}, "extra_body"),
     ],
 )
 def test_a_wrong_model_is_refused_with_the_fix(name, settings, problem):

@@ -2,8 +2,13 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator
-from typing import Any, Generic, Self, TypedDict, Unpack, cast
+import os
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from functools import partial
+from types import UnionType
+from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
+
+from msgspec.structs import replace
 
 from perdure.agent import blocking, inputs
 from perdure.agent.access import AsyncStore, BlockingStore
@@ -12,61 +17,74 @@ from perdure.agent.reply import Receipt, Reply, T, reply_for
 from perdure.agent.stream import Narrator, StreamEvent
 from perdure.agent.thread import Thread, require_agent
 from perdure.components import Compaction, Output
+from perdure.components.attachments import Attachments
 from perdure.components.instructions import Instructions
+from perdure.components.output.contract import Shape, shape_of
 from perdure.components.tools.component import Tools
 from perdure.core.component import Component
-from perdure.core.event import Record
+from perdure.core.events import MessageReceived
 from perdure.core.limits import Limits
 from perdure.core.log import THREAD
 from perdure.core.mount import Mount
-from perdure.errors import ConfigError, InputError
-from perdure.models.model import Model, Models, as_models
+from perdure.errors import ConfigError
+from perdure.models.attachments import Attachment, Prepared, prepare, require_sendable
+from perdure.models.model import Model, Models
+from perdure.models.policy import Policy, in_force
 from perdure.runtime import turns
 from perdure.runtime.engine import Blueprint, Engine
-from perdure.runtime.roster import model_ids
 from perdure.runtime.seat import Seat
+from perdure.runtime.workers import in_thread
 from perdure.store.location import Location, locate
 
+U = TypeVar("U")
+_Submitted = tuple[Engine, Seat, turns.Ticket, Shape | None]
 
-class TurnOptions(TypedDict, total=False):
-    """The keyword arguments that go with a message."""
+
+class MessageOptions(TypedDict, total=False):
+    """The keyword arguments that go with a message, but for `output`."""
 
     thread: str | None
     user: str | None
     message_id: str | None
     context: Any
     model: str | Model | None
+    attachments: Iterable[str | os.PathLike[str] | bytes | Attachment]
+
+
+class TurnOptions(MessageOptions, total=False):
+    output: Any
 
 
 class Agent(Generic[T]):
     """A model with instructions and tools, whose conversations survive a crash at any point.
 
-    `model` is "provider:name", a `Model`, or a list: the default, then its fallbacks.
+    `model` is "provider:name", a `Model`, a list (the default, then its fallbacks) or a `Policy`.
+    `output` is the answer's type, or a JSON Schema.
     `instructions` is text, or a function of the turn's context. `deps` reaches tools and is never
     stored; a function or class there is called once per turn with the turn's context.
     """
 
     def __init__(
         self,
-        model: Models,
+        model: Models | Policy,
         *,
         name: str = "default",
         instructions: str | Callable[..., Any] = "",
         tools: Iterable[Callable[..., Any]] = (),
-        output: type[T] = str,  # type: ignore[assignment]
+        output: type[T] | Mapping[str, Any] | UnionType = str,  # type: ignore[assignment]
         components: Iterable[Component[Any]] = (),
         deps: Any = None,
         store: Location | AsyncStore | BlockingStore = None,
         limits: Limits | None = None,
     ) -> None:
-        if output is not str:
-            raise ConfigError("output must be str: an agent answers in text.")
         if not isinstance(limits, Limits | None):
             raise ConfigError("limits must be a Limits, as in limits=Limits(max_steps=50).")
-        mount = _mount(Instructions(instructions), Tools(tools, deps), components)
+        own = _components(components, shape_of(output))
+        mount = Mount([Instructions(instructions), *own, Tools(tools, deps), Attachments()])
+        self._output = next((c for c in own if isinstance(c, Output)), Output())
         self._blueprint = Blueprint(
             inputs.checked_id(name, "An agent's name"),
-            list(dict.fromkeys(as_models(model))),
+            in_force(model),
             mount,
             limits or Limits(),
             store._store if isinstance(store, AsyncStore | BlockingStore) else locate(store),
@@ -78,19 +96,35 @@ class Agent(Generic[T]):
         return self._blueprint.name
 
     def __repr__(self) -> str:
-        return f"Agent({self._blueprint.models[0].label!r}, name={self.name!r})"
+        return f"Agent({self._blueprint.label!r}, name={self.name!r})"
 
-    async def run(self, message: str, **options: Unpack[TurnOptions]) -> Reply[T]:
+    @overload
+    async def run(self, message: str, **options: Unpack[MessageOptions]) -> Reply[T]: ...
+    @overload
+    async def run(
+        self, message: str, *, output: type[U], **options: Unpack[MessageOptions]
+    ) -> Reply[U]: ...
+    @overload
+    async def run(self, message: str, **options: Unpack[TurnOptions]) -> Reply[Any]: ...
+    async def run(self, message: str, **options: Any) -> Reply[Any]:
         """Answer a message. Raises TurnFailed if the turn fails; `resume` then tries it again.
 
         No `thread` starts a new one. A `message_id` that is sent again continues or returns its
-        turn. `context` is JSON that is kept with the turn, for tools. `model` picks one of the
-        agent's models for this turn.
+        turn. `context` is JSON that is kept with the turn, for tools. `model` and `output`
+        replace the agent's for this turn. `attachments` are paths, bytes or `Attachment`s.
         """
-        async with self._submitted(message, options, waits=True) as (engine, seat, ticket):
-            return await _reply(engine, seat, ticket)
+        async with self._submitted(message, options, waits=True) as submitted:
+            return await self._reply(*submitted)
 
-    def run_sync(self, message: str, **options: Unpack[TurnOptions]) -> Reply[T]:
+    @overload
+    def run_sync(self, message: str, **options: Unpack[MessageOptions]) -> Reply[T]: ...
+    @overload
+    def run_sync(
+        self, message: str, *, output: type[U], **options: Unpack[MessageOptions]
+    ) -> Reply[U]: ...
+    @overload
+    def run_sync(self, message: str, **options: Unpack[TurnOptions]) -> Reply[Any]: ...
+    def run_sync(self, message: str, **options: Any) -> Reply[Any]:
         """`run`, blocking. It also waits for follow-up work, up to `Limits.follow_up_s`."""
 
         async def run() -> Reply[T]:
@@ -103,13 +137,25 @@ class Agent(Generic[T]):
         self, message: str, **options: Unpack[TurnOptions]
     ) -> AsyncGenerator[StreamEvent | Reply[T]]:
         """`run`, yielding text, reasoning and tool activity as they happen, and last the Reply."""
-        async with self._submitted(message, options, waits=True) as (engine, seat, ticket):
+        submitted = self._submitted(message, options, waits=True)
+        async with contextlib.aclosing(self._narrate(submitted)) as items:
+            async for item in items:
+                yield item
+
+    def _rejoin(self, thread: str, user: str, message: MessageReceived) -> AsyncGenerator[Any]:
+        """`stream`, for a message that is already stored."""
+        return self._narrate(self._seated(message, thread, user, has_id=True, waits=True))
+
+    async def _narrate(
+        self, submitted: contextlib.AbstractAsyncContextManager[_Submitted]
+    ) -> AsyncGenerator[StreamEvent | Reply[T]]:
+        async with submitted as (engine, seat, ticket, shape):
             narrator, last = Narrator(ticket.turn), None
             async with contextlib.aclosing(turns.watch(engine, seat, ticket, live=True)) as items:
                 async for last in items:
                     for event in narrator.tell(last):
                         yield event
-            reply = await reply_for(engine.store, seat.log, ticket.message_id, cast(Record, last))
+            reply = await self._reply(engine, seat, ticket, shape, last)
         yield reply  # last of all, so that a reader who stops here leaves nothing open
 
     def stream_sync(
@@ -125,7 +171,7 @@ class Agent(Generic[T]):
 
     async def send(self, message: str, **options: Unpack[TurnOptions]) -> Receipt:
         """Store a message, for `resume` or for `async with agent` in any process to answer."""
-        async with self._submitted(message, options, waits=False) as (engine, seat, ticket):
+        async with self._submitted(message, options, waits=False) as (engine, seat, ticket, _):
             if engine.serving:
                 await engine.start(seat)
             return Receipt(seat.log.name, ticket.message_id)
@@ -139,7 +185,7 @@ class Agent(Generic[T]):
         async with self._blueprint.engine() as engine:
             log = require_agent(await find_thread(engine.store, owner, name), self.name)
             with engine.seat(log) as seat:
-                return await _reply(engine, seat, await turns.take_up(engine, seat))
+                return await self._reply(engine, seat, await turns.take_up(engine, seat), None)
 
     def resume_sync(self, thread: str, *, user: str | None = None) -> Reply[T]:
         async def resume() -> Reply[T]:
@@ -168,54 +214,88 @@ class Agent(Generic[T]):
 
     @contextlib.asynccontextmanager
     async def _submitted(
-        self, text: str, options: TurnOptions, *, waits: bool
-    ) -> AsyncGenerator[tuple[Engine, Seat, turns.Ticket]]:
+        self, text: str, options: Mapping[str, Any], *, waits: bool
+    ) -> AsyncGenerator[_Submitted]:
         if unknown := sorted(options.keys() - TurnOptions.__annotations__.keys()):
             raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
         message_id, thread = options.get("message_id"), options.get("thread")
-        model = self._pick(options.get("model"))
-        message = inputs.checked_message(text, message_id, options.get("context"), model)
+        choice, shape = options.get("model"), self._shape(options)
+        given = inputs.checked_attachments(options.get("attachments") or ())
+        message = inputs.checked_message(
+            text, message_id, options.get("context"), has_files=bool(given)
+        )
+        message = replace(message, output=shape.contract if shape else None)
         name = inputs.new_thread_id() if thread is None else inputs.checked_id(thread, "thread")
         user = inputs.checked_user(options.get("user"))
         async with self._blueprint.engine() as engine:
-            log = await engine.store.find_log(THREAD, user, name)
+            if given or choice is not None:
+                message, prepared = await _with_model(engine, message, choice, given)
+                await prepared.store(engine.store)
+            has_id = message_id is not None
+            async with self._seated(message, name, user, shape, has_id=has_id, waits=waits) as it:
+                yield it
+
+    @contextlib.asynccontextmanager
+    async def _seated(
+        self,
+        message: MessageReceived,
+        thread: str,
+        user: str,
+        shape: Shape | None = None,
+        **how: bool,
+    ) -> AsyncGenerator[_Submitted]:
+        async with self._blueprint.engine() as engine:
+            log = await engine.store.find_log(THREAD, user, thread)
             if log is None:
                 await engine.resolve_models()  # so that a wrong set-up leaves no empty thread
-                log = await engine.store.open_log(THREAD, user, name, agent=self.name)
+                log = await engine.store.open_log(THREAD, user, thread, agent=self.name)
             with engine.seat(require_agent(log, self.name)) as seat:
-                has_id = message_id is not None
-                ticket = await turns.submit(engine, seat, message, has_id=has_id, waits=waits)
-                yield engine, seat, ticket
+                yield engine, seat, await turns.submit(engine, seat, message, **how), shape
 
     def _settling(self, user: str | None) -> contextlib.AbstractAsyncContextManager[None]:
         return self._blueprint.settling(inputs.checked_user(user))
 
-    def _pick(self, model: str | Model | None) -> str:
-        models = self._blueprint.models
-        ids = model_ids(models)
-        if model is None:
-            return ""
-        if model in models:
-            return ids[models.index(model)]
-        wanted = model.label if isinstance(model, Model) else model
-        if wanted not in ids:
-            raise InputError(
-                f"{wanted!r} is not one of this agent's models ({', '.join(ids)}). Pick one of "
-                "them, or add it to the agent's list."
-            )
-        return wanted
+    def _shape(self, options: Mapping[str, Any]) -> Shape | None:
+        if "output" not in options:
+            return self._output._default
+        self._output._learn(shape := shape_of(options["output"]))
+        return shape
+
+    async def _reply(
+        self,
+        engine: Engine,
+        seat: Seat,
+        ticket: turns.Ticket,
+        shape: Shape | None,
+        last: Any = None,
+    ) -> Reply[Any]:
+        outcome = last or await turns.settled(engine, seat, ticket)
+        typed = partial(self._output._typed, wanted=shape)
+        return await reply_for(engine.store, seat.log, ticket, outcome, typed)
 
 
-def _mount(instructions: Instructions, tools: Tools, given: Iterable[Component[Any]]) -> Mount:
+async def _with_model(
+    engine: Engine, message: MessageReceived, choice: str | Model | None, given: list[Attachment]
+) -> tuple[MessageReceived, Prepared]:
+    """Check a message's own model and its files, which is the part that needs models resolved."""
+    await engine.resolve_models()
+    roster = engine.caller.roster
+
+    def check() -> tuple[MessageReceived, Prepared]:
+        model = roster.main[0] if choice is None else roster.pick(choice)
+        prepared = prepare(given, model)
+        require_sendable(prepared.files, model)
+        picked = "" if choice is None else model.id
+        return replace(message, model=picked, files=prepared.files), prepared
+
+    return await in_thread(check)
+
+
+def _components(given: Iterable[Component[Any]], shape: Shape | None) -> list[Component[Any]]:
     components = list(given) if isinstance(given, Iterable) else [None]
-    if not all(isinstance(component, Component) for component in components):
+    own = [component for component in components if isinstance(component, Component)]
+    if len(own) < len(components):
         raise ConfigError("components must be a list of instances, as in components=[Memory()].")
-    own = [component for component in components if component]
     roles = {component.role for component in own}
-    defaults = [default() for default in (Output, Compaction) if default.role not in roles]
-    return Mount([instructions, *own, tools, *defaults])
-
-
-async def _reply(engine: Engine, seat: Seat, ticket: turns.Ticket) -> Reply[Any]:
-    outcome = await turns.settled(engine, seat, ticket)
-    return await reply_for(engine.store, seat.log, ticket.message_id, outcome)
+    own += [default() for default in (Output, Compaction) if default.role not in roles]
+    return [c._for_agent(shape) if isinstance(c, Output) else c for c in own]

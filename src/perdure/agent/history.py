@@ -25,10 +25,15 @@ class Message:
     calls: tuple[ToolCalled, ...] = ()  # of an assistant's
     call_id: str | None = None  # of a tool's result
     error: bool = False
+    attachments: tuple[str, ...] = ()  # their names
 
 
 def moment(at_ms: int) -> datetime:
     return datetime.fromtimestamp(at_ms / 1000, UTC)
+
+
+def _names(event: ev.MessageReceived | ev.ToolReturned) -> tuple[str, ...]:
+    return tuple(file.name for file in event.files)
 
 
 async def find_thread(store: Store, user: str, thread: str) -> LogInfo:
@@ -49,7 +54,9 @@ async def read_history(store: Store, log: LogInfo) -> list[Message]:
         seq, at = record.seq, moment(record.at_ms)
         match event := record.event:
             case ev.MessageReceived():
-                queued[seq] = Message(seq, at, "user", event.text, event.id)
+                queued[seq] = Message(
+                    seq, at, "user", event.text, event.id, attachments=_names(event)
+                )
             case ev.TurnStarted():
                 history.append(queued.pop(event.turn))
             case ev.ModelReplied(call=""):
@@ -59,5 +66,15 @@ async def read_history(store: Store, log: LogInfo) -> list[Message]:
             case ev.ToolReturned():
                 text = (await store.get_object(event.whole)).decode() if event.whole else event.text
                 call_id = calls[event.index].id if calls else None
-                history.append(Message(seq, at, "tool", text, call_id=call_id, error=event.error))
+                history.append(
+                    Message(
+                        seq,
+                        at,
+                        "tool",
+                        text,
+                        call_id=call_id,
+                        error=event.error,
+                        attachments=_names(event),
+                    )
+                )
     return [*history, *queued.values()]

@@ -2,15 +2,18 @@
 
 import json
 import secrets
+from collections.abc import Iterable
 from typing import Any
 
 from perdure.core import events as ev
 from perdure.core.text import clean, clean_json
 from perdure.errors import InputError
+from perdure.models.attachments import Attachment
 
 LOCAL_USER = "local"
 MAX_ID_CHARS = 256
 MAX_MESSAGE_CHARS = 32_000_000
+MAX_ATTACHMENTS = 100
 MAX_CONTEXT_CHARS = 1_000_000
 
 
@@ -50,21 +53,33 @@ def checked_text(text: object) -> str:
     return clean(text)
 
 
+def checked_attachments(given: Any) -> list[Attachment]:
+    items = (
+        [given] if isinstance(given, str | bytes) or not isinstance(given, Iterable) else [*given]
+    )
+    if len(items) > MAX_ATTACHMENTS:
+        raise InputError(
+            f"A message may have {MAX_ATTACHMENTS} attachments. Send several messages."
+        )
+    return [item if isinstance(item, Attachment) else Attachment(item) for item in items]
+
+
 def checked_message(
-    text: object, message_id: object, context: Any, model: str
+    text: object, message_id: object, context: Any, *, has_files: bool
 ) -> ev.MessageReceived:
     given = new_message_id() if message_id is None else checked_id(message_id, "message_id")
-    return ev.MessageReceived(given, model, checked_text(text), _checked_context(context))
+    said = "" if has_files and text == "" else checked_text(text)
+    return ev.MessageReceived(given, text=said, context=checked_json(context, "context"))
 
 
-def _checked_context(context: Any) -> str:
+def checked_json(value: Any, what: str) -> str:
     try:
-        encoded = json.dumps(clean_json(context), allow_nan=False, ensure_ascii=False)
+        encoded = json.dumps(clean_json(value), allow_nan=False, ensure_ascii=False)
     except (TypeError, ValueError) as error:
         raise InputError(
-            f"context must be JSON, since it is stored with the turn: {error}. Pass live objects "
-            "as deps."
+            f"{what} must be JSON, since it is stored: {error}. Pass plain data. Live "
+            "objects reach tools as deps."
         ) from None
     if len(encoded) > MAX_CONTEXT_CHARS:
-        raise InputError(f"context is over {MAX_CONTEXT_CHARS:,} characters. Pass ids, not data.")
+        raise InputError(f"{what} is over {MAX_CONTEXT_CHARS:,} characters. Pass ids, not data.")
     return encoded

@@ -1,15 +1,18 @@
 """What a turn gives back."""
 
+import json
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Literal
+from typing import Any, Generic, Literal, cast
 
 from typing_extensions import TypeVar
 
 from perdure.core import events as ev
-from perdure.core.event import Record
+from perdure.core.event import Event
 from perdure.core.log import LogInfo
 from perdure.core.usage import Usage
 from perdure.errors import NoOutput, TurnFailed
+from perdure.runtime.turns import Outcome, Parked, Ticket
 from perdure.store.contract import Store
 
 T = TypeVar("T", default=str)
@@ -24,6 +27,15 @@ class Receipt:
 
 
 @dataclass(frozen=True, slots=True)
+class Pending:
+    """What a parked turn needs a person for."""
+
+    id: str
+    tool: str
+    arguments: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
 class Reply(Generic[T]):
     """How a turn came out. `usage` covers all of its requests, summaries and failures included."""
 
@@ -33,8 +45,9 @@ class Reply(Generic[T]):
     usage: Usage
     truncated: bool = False
     """The model ran out of room in mid-answer."""
-    pending: tuple[Any, ...] = ()
+    pending: tuple[Pending, ...] = ()
     _output: Any = field(default=None, repr=False)
+    _json: str = field(default="", repr=False)  # the output, if it is under a contract
 
     @property
     def output(self) -> T:
@@ -43,19 +56,38 @@ class Reply(Generic[T]):
         return self._output  # type: ignore[no-any-return]
 
 
-async def reply_for(store: Store, log: LogInfo, message_id: str, outcome: Record) -> Reply[Any]:
-    """The reply that a turn's last event stands for. Raises TurnFailed if it is a failure."""
-    event = outcome.event
+def as_pending(asks: list[ev.Asked]) -> tuple[Pending, ...]:
+    return tuple(Pending(ask.ask, ask.subject, json.loads(ask.arguments)) for ask in asks)
+
+
+async def reply_for(
+    store: Store,
+    log: LogInfo,
+    ticket: Ticket,
+    outcome: Outcome,
+    typed: Callable[[str, ev.Contract], Any],
+) -> Reply[Any]:
+    """The reply that an outcome stands for. Raises TurnFailed if it is a failure."""
+    names = (log.name, ticket.message_id)
+    if isinstance(outcome, Parked):
+        usage = outcome.usage if outcome.turn == ticket.turn else Usage()
+        return Reply("waiting", *names, usage, pending=as_pending(outcome.pending))
+    event = cast(ev.TurnEnded | ev.TurnFailed, outcome.event)
     if isinstance(event, ev.TurnFailed):
         raise TurnFailed(event.detail, event.cause, log.name)
-    if not isinstance(event, ev.TurnEnded):
-        raise TypeError(f"{type(event).__name__} does not settle a turn")
     if event.status == "closed":
         detail = "This turn failed, and a later message closed it. Send its text as a new message."
         raise TurnFailed(detail, "turn_closed", log.name)
     if event.status == "cancelled":
-        return Reply("cancelled", log.name, message_id, event.usage)
-    (record,) = await store.read(log.id, event.answer - 1, limit=1)
-    if not isinstance(answer := record.event, ev.ModelReplied):
-        raise TypeError(f"position {record.seq} is not a reply")
-    return Reply("completed", log.name, message_id, event.usage, answer.truncated, (), answer.text)
+        return Reply("cancelled", *names, event.usage)
+    answer = cast(ev.ModelReplied, await _event_at(store, log, event.answer))
+    output = answer.text
+    if event.value:
+        message = cast(ev.MessageReceived, await _event_at(store, log, event.turn))
+        output = typed(event.value, cast(ev.Contract, message.output))
+    return Reply("completed", *names, event.usage, answer.truncated, (), output, event.value)
+
+
+async def _event_at(store: Store, log: LogInfo, seq: int) -> Event:
+    (record,) = await store.read(log.id, seq - 1, limit=1)
+    return record.event

@@ -4,10 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from perdure.components.output.component import OutputRejected
 from perdure.core import events as ev
 from perdure.core.event import Record
 from perdure.core.request import ToolCall
-from perdure.runtime.turns import Piece
+from perdure.runtime.turns import Parked, Piece
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,9 @@ class Narrator:
         self._seen = {"text": 0, "reasoning": 0}
         self._calls: tuple[ToolCall, ...] = ()
 
-    def tell(self, item: Record | Piece) -> list[StreamEvent]:
+    def tell(self, item: Record | Piece | Parked) -> list[StreamEvent]:
+        if isinstance(item, Parked):
+            return []
         if isinstance(item, Piece):
             if not self._open:
                 return []
@@ -93,6 +96,8 @@ class Narrator:
             case ev.ToolReturned() if event.index < len(self._calls):
                 call = self._calls[event.index]
                 return [ToolResult(call.id, call.name, event.text, event.error)]
+            case OutputRejected():
+                return [AttemptDiscarded("output_rejected", "; ".join(event.errors))]
             case ev.SideCallOpened(purpose="summary"):
                 return [Compacting()]
         return []

@@ -1,11 +1,15 @@
 """A handle on one thread of an agent."""
 
+from typing import Any
+
 from perdure.agent import blocking
+from perdure.agent.answers import respond
 from perdure.agent.history import Message, find_thread, read_history
+from perdure.agent.reply import Pending, as_pending
 from perdure.core import events as ev
 from perdure.core.log import LogInfo
 from perdure.errors import ConfigError
-from perdure.runtime import turns
+from perdure.runtime import answers, turns
 from perdure.runtime.engine import Blueprint
 
 
@@ -37,6 +41,35 @@ class Thread:
 
     def history_sync(self) -> list[Message]:
         return blocking.wait(self.history())
+
+    async def pending(self) -> tuple[Pending, ...]:
+        """What the thread's turn is waiting for."""
+        async with self._blueprint.engine() as engine:
+            log = await find_thread(engine.store, self.user, self.id)
+            return as_pending(await answers.pending(engine.store, log))
+
+    def pending_sync(self) -> tuple[Pending, ...]:
+        return blocking.wait(self.pending())
+
+    async def answer(self, id: str | None, text: str, *, decision: Any = None) -> None:
+        """Respond to what is pending under `id`, which may be None if there is just one.
+
+        It only records: `resume`, or `async with agent` in any process, goes on with the turn.
+        `decision` is JSON for your own records, and the model never sees it.
+        """
+        async with self._blueprint.engine() as engine:
+            await respond(engine.store, self.user, self.id, id, "answer", text, decision)
+
+    def answer_sync(self, id: str | None, text: str, *, decision: Any = None) -> None:
+        blocking.wait(self.answer(id, text, decision=decision))
+
+    async def deny(self, id: str | None = None, reason: str = "", *, decision: Any = None) -> None:
+        """Refuse what is pending. Like `answer`, it only records."""
+        async with self._blueprint.engine() as engine:
+            await respond(engine.store, self.user, self.id, id, "deny", reason, decision)
+
+    def deny_sync(self, id: str | None = None, reason: str = "", *, decision: Any = None) -> None:
+        blocking.wait(self.deny(id, reason, decision=decision))
 
     async def cancel(self, message_id: str | None = None) -> bool:
         """Stop that message's turn, or the oldest unfinished one, wherever it runs.

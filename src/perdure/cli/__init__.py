@@ -14,9 +14,12 @@ _MODULES = {
     "run": "run",
     "chat": "chat",
     "resume": "run",
+    "answer": "answer",
+    "deny": "answer",
     "threads": "threads",
     "log": "threads",
     "memory": "memory",
+    "models": "models",
     "verify": "verify",
 }
 
@@ -58,7 +61,7 @@ class _Commands(click.Group):
 def main() -> None:
     """LLM agents that survive crashes, stay inside their window and remember their users.
 
-    Exit status: 0 done, 1 failed, 2 wrong usage, 130 or 143 stopped by a signal.
+    Exit status: 0 done, 1 failed, 2 wrong usage, 3 waiting for a person, 130 or 143 on a signal.
     """
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

@@ -60,6 +60,12 @@ async def show(
     raise RuntimeError("a turn's stream ended with no reply")
 
 
+def show_pending(reply: Reply[Any]) -> None:
+    for pending in reply.pending:
+        shown = json.dumps(pending.arguments, ensure_ascii=False)
+        note(f"Waiting on {pending.id}: {one_line(shown, 1000)}")
+
+
 def _describe(event: stream.StreamEvent) -> str:
     match event:
         case stream.ToolCalled():

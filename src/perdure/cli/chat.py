@@ -2,10 +2,9 @@
 
 import asyncio
 import contextlib
-import json
 import signal
 import sys
-from collections.abc import Coroutine
+from collections.abc import AsyncGenerator, Coroutine
 from typing import Any, TextIO
 
 import click
@@ -14,7 +13,7 @@ from perdure.agent.agent import Agent
 from perdure.agent.history import read_history
 from perdure.agent.inputs import checked_id, checked_user, new_message_id, new_thread_id
 from perdure.agent.thread import require_agent
-from perdure.cli.activity import show, spinner
+from perdure.cli.activity import show, show_pending, spinner
 from perdure.cli.options import agent_options, user_option
 from perdure.cli.output import note, one_line, report
 from perdure.cli.signals import handling, run_command
@@ -28,6 +27,7 @@ from perdure.runtime.workers import in_thread
 HELP = """\
 /new      start another thread
 /retry    try a failed turn again
+/attach F send the file F with your next message
 /memory   list what is remembered about you
 /exit     leave (or Ctrl-D). Ctrl-C stops a turn and keeps the thread."""
 SHOWN_MESSAGES = 6
@@ -59,6 +59,8 @@ class _Chat:
         self._thread = ""
         self._known: set[str] = set()  # memories that need no announcing
         self._failed = False
+        self._waiting = ""  # the id of what the next line answers
+        self._attachments: list[str] = []
         self._prompt: Any = None
         if sys.stdin.isatty() and out.isatty():
             from prompt_toolkit import PromptSession
@@ -69,7 +71,7 @@ class _Chat:
     async def run(self, thread: str | None) -> bool:
         """Returns False if the last turn failed."""
         self._known = {memory.id for memory in await list_memories(self._engine.store, self._user)}
-        note(f"{self._agent._blueprint.models[0].label}. /help lists the commands.")
+        note(f"{self._agent._blueprint.label}. /help lists the commands.")
         await self._open(
             await self._cut_short() if thread is None else checked_id(thread, "thread")
         )
@@ -82,10 +84,16 @@ class _Chat:
             elif line == "/memory":
                 memories = await list_memories(self._engine.store, self._user)
                 note("\n".join(f"{m.kind}: {m.text}" for m in memories) or "Nothing yet.")
+            elif line and line.startswith("/attach "):
+                self._attachments.append(line.removeprefix("/attach ").strip().strip("'\""))
             elif line and line[0] == "/" and line[1:].isalpha():
                 note(HELP)
+            elif line and self._waiting:
+                await self._agent.thread(self._thread, self._user).answer(self._waiting, line)
+                await self._continue()
             elif line:
-                await self._turn(line, new_message_id())
+                files, self._attachments = self._attachments, []
+                await self._turn(line, new_message_id(), files)
         await self._finish_follow_ups()
         return not self._failed
 
@@ -95,7 +103,7 @@ class _Chat:
         return max(left, key=lambda log: log.updated_ms).name if left else None
 
     async def _open(self, thread: str | None) -> None:
-        self._thread, self._failed = thread or new_thread_id(), False
+        self._thread, self._failed, self._waiting = thread or new_thread_id(), False, ""
         note(f"thread: {self._thread}")
         log = await self._engine.store.find_log(THREAD, self._user, self._thread)
         if log is None:
@@ -107,7 +115,7 @@ class _Chat:
                 self._prompt.history.append_string(message.text)
         for message in said[-SHOWN_MESSAGES:]:
             note(("> " if message.role == "user" else "") + one_line(message.text, 300))
-        if log.status == "running":
+        if log.status in ("running", "waiting"):
             note("(finishing the turn that was cut short)")
             await self._continue()
         elif log.status == "failed":
@@ -118,16 +126,26 @@ class _Chat:
         log = await self._engine.store.find_log(THREAD, self._user, self._thread)
         unfinished = (await turns.peek(self._engine, log)).unfinished() if log else {}
         for message in unfinished.values():
-            await self._turn(message.text, message.id, json.loads(message.context))
+            await self._show(self._agent._rejoin(self._thread, self._user, message), message.id)
 
-    async def _turn(self, text: str, message_id: str, context: Any = None) -> None:
-        thread = self._agent.thread(self._thread, self._user)
+    async def _turn(self, text: str, message_id: str, files: list[str]) -> None:
         events = self._agent.stream(
-            text, thread=thread.id, user=thread.user, message_id=message_id, context=context
+            text, thread=self._thread, user=self._user, message_id=message_id, attachments=files
         )
-        self._failed = False
+        await self._show(events, message_id)
+
+    async def _show(self, events: AsyncGenerator[Any], message_id: str) -> None:
+        thread = self._agent.thread(self._thread, self._user)
+        self._failed, self._waiting = False, ""
+
+        async def follow() -> None:
+            if (reply := await show(events, self._out, ready=True)).pending:
+                self._waiting = reply.pending[0].id
+                show_pending(reply)
+                note("Your next line answers it.")
+
         try:
-            if not await _unless_interrupted(show(events, self._out, ready=True)):
+            if not await _unless_interrupted(follow()):
                 with contextlib.suppress(NotFound):  # it was stopped before it was stored
                     await thread.cancel(message_id)
                 note("(stopped)")

@@ -42,7 +42,7 @@ _AGENT_OPTIONS = (
 )
 
 
-def agent_options(command: Callable[..., None]) -> Callable[..., None]:
+def agent_options(command: Callable[..., None], *, required: bool = True) -> Callable[..., None]:
     """Give a command `agent`, built from the options, and `out`, the real standard output."""
 
     @functools.wraps(command)
@@ -56,6 +56,9 @@ def agent_options(command: Callable[..., None]) -> Callable[..., None]:
     ) -> None:
         out = sys.stdout
         with contextlib.redirect_stdout(sys.stderr):  # what a user's code prints is not our data
+            if not (required or agent or model or os.environ.get("PERDURE_MODEL")):
+                command(agent=None, out=out, **rest)
+                return
             if agent is None:
                 loaded = _plain_agent(model, base_url, context_window)
             elif model or base_url or context_window:

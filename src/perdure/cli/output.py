@@ -2,7 +2,7 @@
 
 import json
 import re
-import sys
+import shlex
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 from typing import Any, TextIO
@@ -24,6 +24,10 @@ def one_line(text: str, width: int = 100) -> str:
     return printable(line if len(line) <= width else f"{line[: width - 3]}...")
 
 
+def command_line(command: str, thread: str, user: str | None) -> str:
+    return shlex.join(["perdure", command, thread, *(["--user", user] if user else [])])
+
+
 def note(text: str) -> None:
     """Say something on standard error, which is never part of a command's data."""
     click.secho(printable(text), err=True, dim=True)
@@ -42,11 +46,13 @@ def local_time(at: datetime) -> str:
     return at.astimezone().strftime("%Y-%m-%d %H:%M:%S")
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+def print_table(
+    header: Sequence[str], rows: Iterable[Sequence[str]], file: TextIO | None = None
+) -> None:
     from rich.cells import cell_len
 
     lines = [[printable(cell) for cell in row] for row in (header, *rows)]
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     for line in lines:
         padded = (c + " " * (w - cell_len(c)) for c, w in zip(line, widths, strict=True))
-        sys.stdout.write("  ".join(padded).rstrip() + "\n")
+        print("  ".join(padded).rstrip(), file=file)

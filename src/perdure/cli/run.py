@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-import shlex
+import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
@@ -13,18 +13,21 @@ from msgspec.structs import asdict
 from perdure.agent.agent import Agent
 from perdure.agent.inputs import checked_text, new_thread_id
 from perdure.agent.reply import Reply
-from perdure.cli.activity import show
+from perdure.cli.activity import show, show_pending
 from perdure.cli.options import agent_options, json_option, user_option
-from perdure.cli.output import note, print_json, printable, report
+from perdure.cli.output import command_line, note, print_json, printable, report
 from perdure.cli.signals import run_command
 from perdure.errors import NotFound, PerdureError, TurnFailed
 from perdure.store.contract import now_ms
+
+WAITING = 3
 
 
 @click.command()
 @click.argument("message")
 @click.option("--thread", metavar="ID", help="Continue this thread, or start it.")
 @click.option("--message-id", metavar="ID", help="Sending it again continues or returns its turn.")
+@click.option("--attach", metavar="FILE", multiple=True, help="An image, a PDF or a text file.")
 @agent_options
 @user_option
 @json_option
@@ -34,11 +37,13 @@ def run(
     message: str,
     thread: str | None,
     message_id: str | None,
+    attach: tuple[str, ...],
     user: str | None,
     as_json: bool,
 ) -> None:
     """Answer one message. A MESSAGE of - is read from standard input."""
-    text = checked_text(_standard_input() if message == "-" else message)
+    text = _standard_input() if message == "-" else message
+    text = text if attach else checked_text(text)
     name = new_thread_id() if thread is None else thread
     live = out.isatty() and not as_json
 
@@ -47,9 +52,11 @@ def run(
             note(f"thread: {name}")
         async with agent._settling(user):
             with _resumable(name, user):
-                events = agent.stream(text, thread=name, user=user, message_id=message_id)
+                events = agent.stream(
+                    text, thread=name, user=user, message_id=message_id, attachments=attach
+                )
                 reply = await show(events, out if live else None, ready=False)
-            _print_reply(reply, None if live else out, as_json)
+            _print_reply(reply, None if live else out, as_json, user)
 
     run_command(answer())
 
@@ -71,12 +78,12 @@ def resume(
         async with agent._settling(owner):
             with _resumable(name, owner):
                 reply = await agent.resume(name, user=owner)
-            _print_reply(reply, out, as_json)
+            _print_reply(reply, out, as_json, owner)
 
-    async def finish_all() -> bool:
+    async def finish_all() -> int:
         async with agent._blueprint.engine() as engine:
             owed = await engine.store.owed(agent.name, now_ms(), owner=user)
-            succeeded = True
+            status = 0
             for log in owed:
                 note(f"thread: {log.name}" + (" (running elsewhere)" if log.leased else ""))
                 try:
@@ -86,10 +93,12 @@ def resume(
                         await engine.follow_up(log)
                 except PerdureError as error:
                     report(error)
-                    succeeded = False
+                    status = 1
+                except click.exceptions.Exit as waiting:
+                    status = status or waiting.exit_code
         if not owed:
             note("No work is owed.")
-        return succeeded
+        return status
 
     if isinstance(store := agent._blueprint.store, Path) and not store.exists():
         if thread is not None:
@@ -99,8 +108,8 @@ def resume(
         note("No work is owed.")
     elif thread is not None:
         run_command(finish(thread, user))
-    elif not run_command(finish_all()):
-        raise click.exceptions.Exit(1)
+    else:
+        raise click.exceptions.Exit(run_command(finish_all()))
 
 
 def _standard_input() -> str:
@@ -110,7 +119,7 @@ def _standard_input() -> str:
 
 @contextlib.contextmanager
 def _resumable(thread: str, user: str | None) -> Iterator[None]:
-    command = shlex.join(["perdure", "resume", thread, *(["--user", user] if user else [])])
+    command = command_line("resume", thread, user)
     try:
         yield
     except TurnFailed as failure:
@@ -122,14 +131,22 @@ def _resumable(thread: str, user: str | None) -> Iterator[None]:
         raise
 
 
-def _print_reply(reply: Reply[Any], out: TextIO | None, as_json: bool) -> None:
-    output = reply.output if reply.status == "completed" else None
+def _print_reply(reply: Reply[Any], out: TextIO | None, as_json: bool, user: str | None) -> None:
+    output = reply._json or reply._output
     if as_json:
         row = {"thread": reply.thread, "message_id": reply.message_id, "status": reply.status}
-        print_json(row | {"output": output, "usage": asdict(reply.usage)}, out)
+        value = json.loads(output) if reply._json else output
+        print_json(
+            row | {"output": value, "pending": reply.pending, "usage": asdict(reply.usage)}, out
+        )
     elif out and output is not None:
         print(printable(output) if out.isatty() else output, file=out, flush=True)
     if reply.truncated:
         note("The answer was cut off at the model's limit. Raise max_output for longer ones.")
+    if reply.status == "waiting":
+        show_pending(reply)
+        answer, deny = (command_line(verb, reply.thread, user) for verb in ("answer", "deny"))
+        note(f"Respond with `{answer} TEXT` or `{deny}`, then resume.")
+        raise click.exceptions.Exit(WAITING)
     if reply.status == "cancelled":
         raise PerdureError("The turn was cancelled, so it has no answer. Send a new message.")

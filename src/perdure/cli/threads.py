@@ -70,7 +70,9 @@ def _row(record: Record) -> dict[str, Any]:
 
 def _describe(event: Event) -> str:
     match event:
-        case ev.MessageReceived() | ev.ToolReturned() | ev.NoteAdded():
+        case ev.MessageReceived() | ev.ToolReturned():
+            return one_line(" ".join([*(f"[{file.name}]" for file in event.files), event.text]))
+        case ev.NoteAdded():
             return one_line(event.text)
         case ev.ModelCalled():
             extra = [event.call] * bool(event.call) + [f"retry {event.retry}"] * bool(event.retry)

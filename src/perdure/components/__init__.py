@@ -2,6 +2,6 @@
 
 from perdure.components.compaction.component import Compaction
 from perdure.components.memory.component import Memory
-from perdure.components.output import Output
+from perdure.components.output.component import Output
 
 __all__ = ["Compaction", "Memory", "Output"]

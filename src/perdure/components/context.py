@@ -46,7 +46,7 @@ class ContextFunction:
             context = TurnContext(runtime.log.name, runtime.log.owner, context)
         call = functools.partial(self._function, *([context] if self._takes else []))
         try:
-            return await _result_of(call)
+            return await result_of(call)
         except Exception as error:
             error.add_note(
                 f"It came from the {self._setting} function, which is given the turn's `context`, "
@@ -55,7 +55,8 @@ class ContextFunction:
             raise
 
 
-async def _result_of(call: Callable[[], Any]) -> Any:
+async def result_of(call: Callable[[], Any]) -> Any:
+    """Run a user's function, sync or async; a sync one in a thread."""
     try:
         value = call() if inspect.iscoroutinefunction(call) else await in_thread(call)
         return await value if inspect.isawaitable(value) else value

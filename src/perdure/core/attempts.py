@@ -5,13 +5,14 @@ mark --> reply --------------------------------------------------> done
   |              --> shrink     the anchor now says "too long", so the view is cut first
   |              --> fall back  to the next model, with fresh retries, for the whole epoch
   |              --> give up
+  |   (before those two, try again without a schema, native payloads or leftovers it may be about)
   |----> interruption --> again, uncounted
   '----> nothing (a crash) --> again on the same model, `max_crashes` times in a row at most
 """
 
 import json
+import re
 from collections.abc import Sequence
-from typing import NoReturn
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -20,12 +21,15 @@ from perdure.core import events as ev
 from perdure.core.event import Event
 from perdure.core.limits import Limits
 from perdure.core.request import Completion, Failure, ModelInfo, Remedy, ToolCall
-from perdure.core.text import clean_json
+from perdure.core.text import parse_json
 from perdure.core.thread import Attempts, Thread
 from perdure.core.usage import Prices, Usage
 
 REJECTED = "request_rejected"
 OVERFLOW = "context_overflow"
+OUTAGES = ("unreachable", "timeout", "stream_broken", "rate_limited", "server_error")
+SILENT_CUT = 0.6  # a count below this share of four characters a token means a cut prompt
+_ABOUT_SCHEMA = re.compile(r"schema|response_?(format|mime)|\.format|structured|grammar", re.I)
 # Any other cause may lie in what was sent: filters, firewalls and parsers each refuse in their way.
 UNAVAILABLE = frozenset(
     {"missing_api_key", "model_not_found", "quota_exhausted", "rate_limited", "unreachable"}
@@ -71,7 +75,7 @@ def stub_leftovers(thread: Thread) -> list[Event]:
     return [ev.EntriesReplaced("unsendable", entries, stubs, on_trial=True)] if entries else []
 
 
-def restore_leftovers(thread: Thread) -> list[Event]:
+def end_trial(thread: Thread) -> list[Event]:
     return [ev.EntriesRestored()] if thread.view.on_trial else []
 
 
@@ -88,19 +92,21 @@ def conclude(
 ) -> list[Event]:
     """The events that record an attempt's outcome. `draw` is uniform in [0, 1)."""
     if isinstance(outcome, Completion):
-        checked = _check_reply(thread, mark, outcome, limits)
+        cut = model.cuts_silently and _silent_cut(thread, mark, outcome)
+        checked = cut or _check_reply(thread, mark, outcome, limits)
         if not isinstance(checked, Failure):
             return [checked]
         outcome = checked
     attempts = thread.attempts(mark.call)
-    then, wait_s, detail = _decide(attempts, outcome, bool(mark.call), limits, draw)
+    then, wait_s, detail = _decide(attempts, outcome, bool(mark.call), limits, now_ms, draw)
     if then == "shrink" and model.window is None:
         then = "fall_back"
     edits: list[Event] = []
-    if then in ("fall_back", "give_up") and not mark.call:
-        edits = restore_leftovers(thread)
-        if not edits and outcome.cause not in UNAVAILABLE and (edits := stub_leftovers(thread)):
+    if then in ("fall_back", "give_up"):
+        if edits := _repairs(thread, mark, outcome):
             then = "retry"
+        elif not mark.call:
+            edits = end_trial(thread)
     failed = ev.ModelFailed(
         mark.ordinal,
         outcome.cause,
@@ -116,21 +122,51 @@ def conclude(
     return [failed, *edits]
 
 
+def _repairs(thread: Thread, mark: ev.ModelCalled, failure: Failure) -> list[Event]:
+    """Each takes something out of the request, so they run out."""
+    request, rejected = thread.request(mark.call, mark.model), failure.cause == REJECTED
+    if rejected and request.schema and _ABOUT_SCHEMA.search(failure.detail):
+        return [ev.SchemaRefused(mark.model, mark.call)]
+    if mark.call or failure.cause in UNAVAILABLE:
+        return []
+    replayed = tuple(entry.id for entry in request.entries if entry.replays(request.settings))
+    if rejected and replayed:
+        return [ev.NativeDropped("rejected", replayed, on_trial=True)]
+    return stub_leftovers(thread)
+
+
+def _silent_cut(thread: Thread, mark: ev.ModelCalled, reply: Completion) -> Failure | None:
+    request = thread.request(mark.call, mark.model)
+    least = (len(request.instructions) + sum(len(entry.text) for entry in request.entries)) // 4
+    if not (reply.usage and 0 < reply.usage.input_tokens < SILENT_CUT * least and least > 500):
+        return None
+    detail = (
+        f"{mark.model} read {reply.usage.input_tokens:,} tokens of about {least:,}, so the server "
+        "cut the prompt. Load the model with a larger window, or lower context_window."
+    )
+    return Failure(OVERFLOW, detail, "shrink", usage=reply.usage)
+
+
 def _decide(
-    attempts: Attempts, failure: Failure, side_call: bool, limits: Limits, draw: float
+    attempts: Attempts, failure: Failure, side_call: bool, limits: Limits, now_ms: int, draw: float
 ) -> tuple[Remedy, float, str]:
     remedy, detail = failure.remedy, failure.detail
     if remedy == "shrink" and (side_call or attempts.overflows >= limits.max_overflows):
         return "fall_back", 0, detail
     if remedy != "retry":
         return remedy, 0, detail
-    if failure.wait_s > limits.max_retry_after_s:
+    backoff_s = min(limits.backoff_s * 2 ** min(attempts.retry, 32), limits.max_backoff_s)
+    backoff_s *= 1 - draw / 2
+    longest_s, exhausted = limits.max_retry_after_s, attempts.retry >= limits.max_retries
+    if limits.retry_for_s is not None and failure.cause in OUTAGES:
+        longest_s = limits.retry_for_s - (now_ms - (attempts.failing_since_ms or now_ms)) / 1000
+        backoff_s, exhausted = min(backoff_s, longest_s), longest_s <= 0
+    if failure.wait_s > max(longest_s, 0):
         wait = _duration(failure.wait_s)
         return "fall_back", 0, f"{detail} It asks for a wait of {wait}: try again after that."
-    if attempts.retry >= limits.max_retries:
+    if exhausted:
         return "fall_back", 0, f"{detail} ({attempts.retry + 1} attempts)"
-    backoff_s = min(limits.backoff_s * 2 ** min(attempts.retry, 32), limits.max_backoff_s)
-    return "retry", max(failure.wait_s, backoff_s * (1 - draw / 2)), detail
+    return "retry", max(failure.wait_s, backoff_s), detail
 
 
 def _duration(seconds: float) -> str:
@@ -182,14 +218,9 @@ def _check_reply(
         reply.text,
         reply.reasoning,
         tuple(calls),
+        reply.native,
+        reply.bound,
     )
-
-
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
-
-
-_parse = json.JSONDecoder(parse_constant=_refuse_constant).decode
 
 
 def _read_arguments(call: ToolCall) -> ToolCall:
@@ -198,12 +229,11 @@ def _read_arguments(call: ToolCall) -> ToolCall:
     if text in ("", "null"):
         return ToolCall(call.id, call.name)
     try:
-        parsed = _parse(text)
-        cleaned = clean_json(parsed)
-    except (ValueError, RecursionError):
-        parsed = cleaned = None
+        parsed = parse_json(text)
+    except ValueError:
+        parsed = None
     if not isinstance(parsed, dict):
         return ToolCall(call.id, call.name, unreadable=text)
-    if cleaned != parsed:
-        text = json.dumps(cleaned, ensure_ascii=False)
+    if "\\u" in text and parsed != json.loads(text):
+        text = json.dumps(parsed, ensure_ascii=False)
     return ToolCall(call.id, call.name, text)

@@ -40,6 +40,9 @@ class Runtime(Protocol):
     def models(self, component: str) -> Sequence[ModelInfo]:
         """A component's own models, or else the agent's, in the order to try them."""
 
+    async def resolve_model(self, picked: str) -> None:
+        """Add a model to `Moment.picks`. Raises ConfigError if it cannot be used."""
+
     async def call_model(
         self, opened: ev.SideCallOpened, models: Sequence[ModelInfo]
     ) -> ev.ModelReplied | ev.SideCallAbandoned:
@@ -84,6 +87,7 @@ class Moment(Struct):
     thread: Thread
     limits: Limits
     models: Sequence[ModelInfo]  # the agent's: the default, then the fallbacks
+    picks: Mapping[str, ModelInfo]  # those that a message may have picked, as far as resolved
     tools: Mapping[str, Tool]  # of every mounted component
     now_ms: int
     running: Collection[str]  # keys of the turn's effects in flight in this process
@@ -98,8 +102,13 @@ class Moment(Struct):
         turn = self.thread.active
         if turn is None or not (turn.message.model or turn.attempts.spent):
             return self.models
-        ordered = sorted(self.models, key=lambda model: model.id != turn.message.model)
-        return [model for model in ordered if model.id not in turn.attempts.spent]
+        picked = self.picks.get(turn.message.model, self.models[0])
+        return [
+            model
+            for model in (picked, *(model for model in self.models if model.id != picked.id))
+            if model.id not in turn.attempts.spent
+            and (model is picked or all(map(model.settings.takes, turn.message.files)))
+        ]
 
 
 class Component(Generic[S]):

@@ -6,8 +6,10 @@ requests, and otherwise the key of a side call. `ordinal` counts a thread's requ
 
 from typing import Literal
 
+from msgspec import Struct
+
 from perdure.core.event import ERASED, Content, Event, stored
-from perdure.core.request import Prompt, Remedy, Settings, ToolCall, ToolSpec
+from perdure.core.request import File, Prompt, Remedy, Settings, ToolCall, ToolSpec
 from perdure.core.usage import Prices, Usage
 
 _NO_USAGE = Usage()
@@ -30,6 +32,17 @@ def side_key(call: str) -> str:
     return f"side:{call}"
 
 
+def _digests(files: tuple[File, ...]) -> tuple[str, ...]:
+    return tuple(digest for file in files for digest in (file.digest, file.original) if digest)
+
+
+class Contract(Struct, frozen=True):
+    """The JSON Schema that a turn's answer must meet. A turn keeps its own copy."""
+
+    schema: str
+    fingerprint: str
+
+
 # Input: any process may append these, with no lease.
 
 
@@ -39,9 +52,14 @@ class MessageReceived(Event, frozen=True):
     model: str = ""  # the model picked for this turn
     text: Content[str] = ERASED
     context: Content[str] = "null"  # JSON
+    files: Content[tuple[File, ...]] = ()
+    output: Contract | None = None
 
     def key(self) -> str:
         return message_key(self.id)
+
+    def objects(self) -> tuple[str, ...]:
+        return _digests(self.files)
 
 
 @stored("TurnResumed")
@@ -63,11 +81,43 @@ class CancelRequested(Event, frozen=True):
         return f"cancel:{self.turn}"
 
 
+@stored("Answered")
+class Answered(Event, frozen=True):
+    """A person's response to what a turn asked. The first one stands.
+
+    `decision` is JSON for the application's own records, and the model never sees it.
+    """
+
+    ask: str
+    verdict: Literal["answer", "deny"]
+    text: Content[str] = ERASED
+    decision: Content[str] = "null"
+
+    def key(self) -> str:
+        return f"answer:{self.ask}"
+
+
 # Turns
 
 
 @stored("TurnStarted")
 class TurnStarted(Event, frozen=True):
+    turn: int
+
+
+@stored("Asked")
+class Asked(Event, frozen=True):
+    """A component needs a person. `subject` is the tool's name, and `arguments` is JSON."""
+
+    ask: str
+    subject: Content[str] = ERASED
+    arguments: Content[str] = "{}"
+
+
+@stored("TurnParked")
+class TurnParked(Event, frozen=True):
+    """Nothing can go on until something that was asked is answered."""
+
     turn: int
 
 
@@ -90,6 +140,7 @@ class TurnEnded(Event, frozen=True):
     status: Literal["completed", "cancelled", "closed"]
     usage: Usage = _NO_USAGE
     answer: int = 0  # the position of the reply that answered
+    value: Content[str] = ""  # under a contract, the answer as JSON
 
     def key(self) -> str:
         return end_key(self.turn)
@@ -107,6 +158,21 @@ class InstructionsSet(Event, frozen=True):
 @stored("ToolsOffered")
 class ToolsOffered(Event, frozen=True):
     specs: tuple[ToolSpec, ...]
+
+
+@stored("SchemaSet")
+class SchemaSet(Event, frozen=True):
+    """The JSON Schema that providers are asked to enforce on answers. Empty for none."""
+
+    schema: str
+
+
+@stored("SchemaRefused")
+class SchemaRefused(Event, frozen=True):
+    """This model is not asked to enforce this schema again."""
+
+    model: str
+    call: str = ""
 
 
 @stored("ModelConfigured")
@@ -127,17 +193,46 @@ class NoteAdded(Event, frozen=True):
 
 @stored("EntriesReplaced")
 class EntriesReplaced(Event, frozen=True):
-    """A replacement `on_trial` can be taken back until the next reply."""
+    """An empty stub removes its entry, unless that is a call or a result.
+
+    A replacement `on_trial` can be taken back, until the next reply or another kind of edit.
+    """
 
     reason: str
     entries: tuple[int, ...]
     stubs: Content[tuple[str, ...]] = ()
+    keep_files: bool = False
     on_trial: bool = False
 
 
 @stored("EntriesRestored")
 class EntriesRestored(Event, frozen=True):
-    """The replacements on trial did not help, and are taken back."""
+    """The edits on trial did not help, and are taken back."""
+
+
+@stored("FilesReplaced")
+class FilesReplaced(Event, frozen=True):
+    """Files, each by (entry, index), become stubs that give `reason`. With none they are back."""
+
+    reason: str
+    places: tuple[tuple[int, int], ...]
+
+
+@stored("FilesLost")
+class FilesLost(Event, frozen=True):
+    """The objects of these files could not be read for a request of `turn`."""
+
+    turn: int
+    places: tuple[tuple[int, int], ...]
+
+
+@stored("NativeDropped")
+class NativeDropped(Event, frozen=True):
+    """These replies are rebuilt from their text and calls from now on."""
+
+    reason: str
+    entries: tuple[int, ...]
+    on_trial: bool = False
 
 
 @stored("PrefixCut")
@@ -179,6 +274,8 @@ class ModelReplied(Event, frozen=True):
     text: Content[str] = ERASED
     reasoning: Content[str] = ""
     calls: Content[tuple[ToolCall, ...]] = ()
+    native: Content[str] = ""  # its origin is that of the mark's model
+    bound: bool = False
 
     def key(self) -> str:
         return side_key(self.call) if self.call else f"reply:{self.ordinal}"
@@ -248,9 +345,10 @@ class ToolReturned(Event, frozen=True):
     length: int = 0
     text: Content[str] = ERASED
     whole: Content[str] = ""
+    files: Content[tuple[File, ...]] = ()
 
     def key(self) -> str:
         return f"result:{self.reply}:{self.index}"
 
     def objects(self) -> tuple[str, ...]:
-        return (self.whole,) if self.whole else ()
+        return (self.whole, *_digests(self.files)) if self.whole else _digests(self.files)

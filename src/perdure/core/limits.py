@@ -13,6 +13,8 @@ class Limits:
     """Model replies in one turn. None lifts the limit."""
     max_retries: int = 4
     """Further attempts on one model after a failure that may pass."""
+    retry_for_s: float | None = None
+    """If set, a server that is down, busy or limiting is tried for this long instead."""
     backoff_s: float = 0.5
     """The wait before the first retry. It doubles each time, less up to a half as jitter."""
     max_backoff_s: float = 30.0
@@ -34,7 +36,7 @@ class Limits:
     def __post_init__(self) -> None:
         for field in fields(self):
             value = getattr(self, field.name)
-            if value is None and field.name == "max_steps":
+            if value is None and field.name in ("max_steps", "retry_for_s"):
                 continue
             least = 1 if field.name in ("max_steps", "max_crashes", "max_parallel_tools") else 0
             whole = not field.name.endswith("_s")

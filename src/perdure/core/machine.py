@@ -4,10 +4,10 @@
                                ^                       |
                                '---- tool results -----'
 
-A started turn may also be cancelled, or fail. A failed turn stays open until it is resumed, in a
-new epoch, or until the next message closes it. The runner records the events that `plan` returns
-and asks again; when no event is owed, it starts the effects and attempts. Every rule about order
-is here:
+A started turn may also park until a person answers, be cancelled, or fail. A failed turn stays
+open until it is resumed, in a new epoch, or until the next message closes it. The runner records
+the events that `plan` returns and asks again; when no event is owed, it starts the effects and
+attempts. Every rule about order is here:
 
 - One turn runs at a time, in the order of the messages.
 - No request is sent while a tool call is unanswered, or while a component has work to prepare.
@@ -16,6 +16,7 @@ is here:
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Literal
 
 from msgspec import Struct
@@ -25,15 +26,16 @@ from perdure.core.attempts import (
     OVERFLOW,
     Attempt,
     Wait,
-    restore_leftovers,
+    end_trial,
     stub_leftovers,
     why_stuck,
 )
-from perdure.core.component import Effect, Moment, Work
+from perdure.core.component import Effect, Moment, Runtime, Work
 from perdure.core.event import Event
 from perdure.core.mount import Fold
 from perdure.core.request import ModelInfo
 from perdure.core.thread import Attempts, Thread, Turn
+from perdure.errors import ConfigError
 
 UNKNOWN_OUTCOME = "The turn ended before this call returned. It may or may not have taken effect."
 
@@ -60,11 +62,14 @@ def plan(fold: Fold, moment: Moment) -> Plan:
         return [Halt()] if moment.running else _between_turns(moment)
     if _MAIN in moment.running:
         return ()
+    if turn.message.model and turn.message.model not in moment.picks:
+        return [Effect("model", partial(_resolve_pick, turn))]
     if turn.exchange or turn.answer:
         for component, state in fold.parts:
             if work := component.respond(state, moment):
                 return work
-        return ()
+        waits = turn.pending() and not (turn.parked or moment.running)
+        return [ev.TurnParked(turn.id)] if waits else ()
     return _request(fold, moment, turn)
 
 
@@ -89,6 +94,14 @@ def plan_side_call(moment: Moment, call: str, models: Sequence[ModelInfo]) -> Pl
 
 def fail(turn: Turn, cause: str, detail: str) -> ev.TurnFailed:
     return ev.TurnFailed(turn.id, turn.epoch, cause, detail)
+
+
+async def _resolve_pick(turn: Turn, runtime: Runtime) -> Sequence[Event]:
+    try:
+        await runtime.resolve_model(turn.message.model)
+    except ConfigError as error:
+        return [fail(turn, "model_unavailable", str(error))]
+    return ()
 
 
 def _between_turns(moment: Moment) -> Plan:
@@ -132,7 +145,7 @@ def _request(fold: Fold, moment: Moment, turn: Turn) -> Plan:
         if model.window is None or tokens + model.reserve <= model.window:
             return _send(moment, turn.attempts, Attempt("", model, tokens))
     failure = fail(turn, OVERFLOW, _too_large(thread, models[0]))
-    return stub_leftovers(thread) or [*restore_leftovers(thread), failure]
+    return stub_leftovers(thread) or [*end_trial(thread), failure]
 
 
 def _setup(fold: Fold, moment: Moment) -> Work:
@@ -163,7 +176,11 @@ def _too_large(thread: Thread, model: ModelInfo) -> str:
     _, part, remedy = max(
         (view.fixed_tokens - tools, "the instructions", "Shorten them"),
         (tools, "the tool specifications", "Offer fewer tools"),
-        (message, "the message", "Send a shorter one"),
+        (
+            message,
+            "the message",
+            "Send a shorter one" + " or fewer files" * bool(turn.message.files),
+        ),
         (view.entry_tokens - message, "the conversation's history", "Turn compaction on"),
         (model.reserve, "the room reserved for the reply", "Lower max_output"),
     )

@@ -10,6 +10,10 @@ from perdure.core.usage import Prices, Usage
 
 FRAME_TOKENS = 6  # the role and delimiters around a message, a call or a tool specification
 
+UNSIZED_FILE_TOKENS = 1200
+PIXELS_PER_TOKEN = 750
+MAX_IMAGE_TOKENS = 5400  # providers scale larger images down themselves
+
 Role = Literal["user", "assistant", "tool"]
 Kind = Literal["message", "note", "summary"]
 
@@ -32,6 +36,41 @@ class ToolCall(Struct, frozen=True, omit_defaults=True):
     unreadable: str = ""  # what the model wrote, if that was not a JSON object
 
 
+class File(Struct, frozen=True, omit_defaults=True):
+    """An attachment by reference. A scaled image also names the object that it was made from."""
+
+    digest: str
+    media_type: str
+    name: str
+    size: int
+    width: int = 0
+    height: int = 0
+    text_tokens: int = 0  # set if it is text, which every model can read
+    original: str = ""
+    hidden: str = ""  # why the view has a stub in its place
+
+    def tokens(self) -> int:
+        label = FRAME_TOKENS + estimate_tokens(self.name + self.hidden)
+        if self.hidden or self.text_tokens:
+            return label + (0 if self.hidden else self.text_tokens)
+        pixels = self.width * self.height
+        return label + (
+            min(pixels // PIXELS_PER_TOKEN, MAX_IMAGE_TOKENS) if pixels else UNSIZED_FILE_TOKENS
+        )
+
+
+class Native(Struct, frozen=True, omit_defaults=True):
+    """What a provider's own form of a reply has beyond its text and calls: reasoning, signatures.
+
+    Only `origin` gets it back, and if it is `bound`, only while nothing before it has changed.
+    """
+
+    origin: str
+    payload: str = ""  # JSON, which only that protocol's codec reads
+    bound: bool = False
+    tokens: int = 0
+
+
 class Entry(Struct, frozen=True, omit_defaults=True):
     """One item that the model sees. `id` is the position of the event that it came from."""
 
@@ -43,12 +82,22 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     answers: ToolCall | None = None  # the call that a tool result belongs to, less its arguments
     error: bool = False
     length: int = 0  # characters in the whole value, when `text` stands in for it
+    files: tuple[File, ...] = ()
+    native: Native | None = None
 
     def tokens(self) -> int:
-        size = FRAME_TOKENS + estimate_tokens(self.text)
+        size = (
+            FRAME_TOKENS + estimate_tokens(self.text) + (self.native.tokens if self.native else 0)
+        )
+        for file in self.files:
+            size += file.tokens()
         for call in self.calls:
             size += FRAME_TOKENS + estimate_tokens(call.name + call.arguments)
         return size
+
+    def replays(self, settings: "Settings") -> bool:
+        """Whether a request to this model holds the reply's native payload."""
+        return bool(self.native and self.native.payload and self.native.origin == settings.origin)
 
 
 class Settings(Struct, frozen=True, omit_defaults=True):
@@ -60,6 +109,23 @@ class Settings(Struct, frozen=True, omit_defaults=True):
     max_output: int | None = None
     temperature: float | None = None
     extra_body: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    origin: str = ""  # a hash of provider, protocol, model and endpoint
+    accepts: tuple[str, ...] = ()  # the starts of the media types that it takes, besides text
+
+    def takes(self, file: File) -> bool:
+        return bool(file.text_tokens) or file.media_type.startswith(self.accepts)
+
+
+class MediaLimits(Struct, frozen=True):
+    """What a provider allows in one request. Sizes are of base64, as it is sent."""
+
+    max_images: int = 500
+    max_image_bytes: int = 20_000_000
+    max_bytes: int = 45_000_000
+    max_edge: int = 65_500
+    many: int = 500  # with more images than this, `max_edge_of_many` applies
+    max_edge_of_many: int = 65_500
 
 
 class ModelInfo(Struct, frozen=True):
@@ -70,6 +136,8 @@ class ModelInfo(Struct, frozen=True):
     window: int | None
     reserve: int  # tokens kept free for the reply
     prices: Prices | None
+    media: MediaLimits = MediaLimits()
+    cuts_silently: bool = False  # the server drops part of a prompt that is too long
 
 
 class Prompt(Struct, frozen=True, omit_defaults=True):
@@ -103,6 +171,8 @@ class Completion(Struct, frozen=True):
     calls: tuple[ToolCall, ...] = ()
     truncated: bool = False
     usage: Usage | None = None
+    native: str = ""
+    bound: bool = False
 
 
 Remedy = Literal["retry", "fall_back", "shrink", "give_up"]

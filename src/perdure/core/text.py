@@ -1,5 +1,7 @@
 """Text as every store and provider can take it: cleaned, measured and clipped."""
 
+import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,6 +31,23 @@ def clean_json(value: Any, on_bytes: Callable[[bytes], Any] = bytes, depth: int 
             for k, v in value.items()
         }
     return [clean_json(item, on_bytes, depth + 1) for item in value]
+
+
+def _finite(literal: str) -> float:
+    if not math.isfinite(number := float(literal)):
+        raise ValueError(f"{literal[:20]} is not a finite number")
+    return number
+
+
+_decode = json.JSONDecoder(parse_constant=_finite, parse_float=_finite).decode
+
+
+def parse_json(text: str) -> Any:
+    """JSON that a model wrote, cleaned. Raises ValueError."""
+    try:
+        return clean_json(_decode(text))
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def estimate_tokens(text: str) -> int:

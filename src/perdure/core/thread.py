@@ -12,7 +12,8 @@ from msgspec import Struct, field
 
 from perdure.core import events as ev
 from perdure.core.event import Record
-from perdure.core.request import Entry, Prompt, Request, Settings, ToolCall
+from perdure.core.request import Entry, Native, Prompt, Request, Settings, ToolCall
+from perdure.core.text import estimate_tokens
 from perdure.core.usage import Usage
 from perdure.core.view import Anchor, View
 
@@ -32,6 +33,7 @@ class Attempts(Struct):
     cause: str = ""  # of the latest failure
     detail: str = ""
     retry: int = 0
+    failing_since_ms: int = 0
     due_ms: int = 0
     overflows: int = 0
     unanswered: int = 0  # marks in a row with no outcome
@@ -58,6 +60,11 @@ class Exchange(Struct):
     notes: list[Entry] = field(default_factory=list)
 
 
+class Ask(Struct):
+    asked: ev.Asked
+    answer: ev.Answered | None = None
+
+
 class Turn(Struct):
     id: int
     message: ev.MessageReceived
@@ -69,12 +76,18 @@ class Turn(Struct):
     exchange: Exchange | None = None
     answer: Entry | None = None  # a reply with no calls, until the output strategy has judged it
     usage: Usage = field(default_factory=Usage)
+    asks: dict[str, Ask] = field(default_factory=dict)  # of this step
+    parked: bool = False
+
+    def pending(self) -> list[ev.Asked]:
+        return [ask.asked for ask in self.asks.values() if ask.answer is None]
 
 
 class SideCall(Struct):
     purpose: str
     prompt: Prompt
     follow_up: bool
+    unenforced: set[str] = field(default_factory=set)
     attempts: Attempts = field(default_factory=Attempts)
 
 
@@ -96,6 +109,8 @@ class Thread(Struct):
 
     @property
     def status(self) -> Status:
+        if self.turn and self.turn.parked and self.turn.id not in self.cancelled:
+            return "waiting"
         if self.active or self.inbox or self.cancelled:
             return "running"
         return "failed" if self.turn else "idle"
@@ -112,10 +127,11 @@ class Thread(Struct):
         """The request that a mark at the next position would stand for."""
         settings = self.settings[model]
         if not call:
-            return self.view.request(settings)
-        prompt = self.side_calls[call].prompt
-        entries = [Entry(0, "user", prompt.text)]
-        return Request(settings, prompt.instructions, (), entries, prompt.max_output, prompt.schema)
+            return self.view.request(model, settings)
+        side = self.side_calls[call]
+        prompt, entries = side.prompt, [Entry(0, "user", side.prompt.text)]
+        schema = "" if model in side.unenforced else prompt.schema
+        return Request(settings, prompt.instructions, (), entries, prompt.max_output, schema)
 
     def open_turn(self) -> Turn:
         if self.turn is None:
@@ -142,13 +158,23 @@ class Thread(Struct):
         if event.turn in self.unfinished():
             self.cancelled.add(event.turn)
 
+    def _answered(self, record: Record, event: ev.Answered) -> None:
+        if self.turn and event.ask in self.turn.asks:
+            self.turn.asks[event.ask].answer, self.turn.parked = event, False
+
+    def _asked(self, record: Record, event: ev.Asked) -> None:
+        self.open_turn().asks[event.ask] = Ask(event)
+
+    def _turn_parked(self, record: Record, event: ev.TurnParked) -> None:
+        self.open_turn().parked = True
+
     def _turn_started(self, record: Record, event: ev.TurnStarted) -> None:
         message = self.inbox.pop(0)
         if self.turn is not None or message.seq != event.turn:
             raise ValueError(f"turn {event.turn} starts out of order")
         self.last_turn = message.seq
         self.turn = Turn(message.seq, message.event, message.at_ms)
-        self.view.add(Entry(message.seq, "user", message.event.text))
+        self.view.add(Entry(message.seq, "user", message.event.text, files=message.event.files))
 
     def _turn_failed(self, record: Record, event: ev.TurnFailed) -> None:
         self.open_turn().failed = True
@@ -170,6 +196,12 @@ class Thread(Struct):
     def _tools_offered(self, record: Record, event: ev.ToolsOffered) -> None:
         self.view.set_tools(event.specs)
 
+    def _schema_set(self, record: Record, event: ev.SchemaSet) -> None:
+        self.view.set_schema(event.schema)
+
+    def _schema_refused(self, record: Record, event: ev.SchemaRefused) -> None:
+        (self.side_calls[event.call] if event.call else self.view).unenforced.add(event.model)
+
     def _model_configured(self, record: Record, event: ev.ModelConfigured) -> None:
         self.settings[event.model] = event.settings
 
@@ -187,6 +219,12 @@ class Thread(Struct):
 
     def _entries_restored(self, record: Record, event: ev.EntriesRestored) -> None:
         self.view.restore()
+
+    def _files_replaced(self, record: Record, event: ev.FilesReplaced) -> None:
+        self.view.replace_files(event)
+
+    def _native_dropped(self, record: Record, event: ev.NativeDropped) -> None:
+        self.view.drop_native(event)
 
     def _prefix_cut(self, record: Record, event: ev.PrefixCut) -> None:
         if self.turn and self.turn.exchange:
@@ -208,13 +246,19 @@ class Thread(Struct):
         turn = self.open_turn()
         attempts, turn.attempts = turn.attempts, Attempts(turn.attempts.spent)
         turn.steps += 1
+        turn.asks.clear()
         self.view.accepted = attempts.mark
         self.view.on_trial.clear()
         self.view.anchor = Anchor(attempts.model, attempts.estimated, event.usage.input_tokens)
         calls = event.calls or tuple(
             ToolCall(f"erased_{record.seq}_{index}", "erased") for index in range(event.call_count)
         )
-        entry = Entry(record.seq, "assistant", event.text, calls=calls)
+        # A signature is long and costs nothing, so the provider's count is used if there is one.
+        tokens = event.native and (event.usage.reasoning_tokens or estimate_tokens(event.reasoning))
+        native = Native(
+            self.settings[attempts.model].origin, event.native, event.bound, tokens or 0
+        )
+        entry = Entry(record.seq, "assistant", event.text, calls=calls, native=native)
         self.view.add(entry)
         if calls:
             turn.exchange = Exchange(record.seq, calls, [None] * len(calls))
@@ -228,12 +272,13 @@ class Thread(Struct):
         attempts.unanswered, attempts.due_ms = 0, event.due_ms
         if event.then == "retry":
             attempts.retry += 1
+            attempts.failing_since_ms = attempts.failing_since_ms or record.at_ms
         elif event.then == "shrink":
             attempts.overflows += 1
             self.view.anchor = Anchor(attempts.model, attempts.estimated, event.input_tokens)
         elif event.then == "fall_back":
             attempts.spent.append(attempts.model)
-            attempts.retry = attempts.overflows = 0
+            attempts.retry = attempts.overflows = attempts.failing_since_ms = 0
         else:
             attempts.given_up = True
 
@@ -259,6 +304,7 @@ class Thread(Struct):
             answers=ToolCall(call.id, call.name),
             error=event.error,
             length=event.length,
+            files=event.files,
         )
         if all(exchange.results):
             for entry in filter(None, (*exchange.results, *exchange.notes)):
@@ -274,14 +320,21 @@ _RULES: dict[type, Callable[[Thread, Record, Any], None]] = {
     ev.MessageReceived: Thread._message_received,
     ev.TurnResumed: Thread._turn_resumed,
     ev.CancelRequested: Thread._cancel_requested,
+    ev.Answered: Thread._answered,
+    ev.Asked: Thread._asked,
+    ev.TurnParked: Thread._turn_parked,
     ev.TurnStarted: Thread._turn_started,
     ev.TurnFailed: Thread._turn_failed,
     ev.TurnEnded: Thread._turn_ended,
     ev.InstructionsSet: Thread._instructions_set,
     ev.ToolsOffered: Thread._tools_offered,
+    ev.SchemaSet: Thread._schema_set,
+    ev.SchemaRefused: Thread._schema_refused,
     ev.ModelConfigured: Thread._model_configured,
     ev.NoteAdded: Thread._note_added,
     ev.EntriesReplaced: Thread._entries_replaced,
+    ev.FilesReplaced: Thread._files_replaced,
+    ev.NativeDropped: Thread._native_dropped,
     ev.EntriesRestored: Thread._entries_restored,
     ev.PrefixCut: Thread._prefix_cut,
     ev.ModelCalled: Thread._model_called,

@@ -2,14 +2,17 @@
 
 Past instructions and tools, the view changes only by appending and by the three prompt
 operations. None of these can part a call from its result, so every view is a valid request.
+An edit also drops the native reasoning that was bound to the prefix which it changed.
 """
+
+from collections.abc import Callable, Iterable
 
 from msgspec import Struct, field
 from msgspec.structs import replace
 
 from perdure.core import events as ev
 from perdure.core.event import ERASED
-from perdure.core.request import Entry, Request, Settings, ToolCall, ToolSpec
+from perdure.core.request import Entry, File, Request, Settings, ToolCall, ToolSpec
 from perdure.core.text import estimate_tokens
 
 # Below this, a count says more about the provider's framing than about its tokenizer.
@@ -29,11 +32,14 @@ class View(Struct):
     sections: dict[str, str] = field(default_factory=dict)
     instructions: str = ""
     tools: tuple[ToolSpec, ...] = ()
+    schema: str = ""
+    unenforced: set[str] = field(default_factory=set)  # models that refused the schema
     entries: list[Entry] = field(default_factory=list)
     call_ids: set[str] = field(default_factory=set)
-    on_trial: dict[int, Entry] = field(default_factory=dict)  # the originals of such stubs
+    on_trial: dict[int, Entry] = field(default_factory=dict)  # entries as before such edits
     fixed_tokens: int = 0  # instructions and tools
     entry_tokens: int = 0
+    has_files: bool = False  # now or earlier
     anchor: Anchor | None = None
     accepted: int = 0  # the position of the last request that was answered
 
@@ -56,8 +62,10 @@ class View(Struct):
         growth = min(scale, _MAX_GROWTH) if anchor.estimated >= _SAMPLE_TOKENS else 1.0
         return anchor.reported + round((tokens - anchor.estimated) * growth)
 
-    def request(self, settings: Settings) -> Request:
-        return Request(settings, self.instructions, self.tools, self.entries, settings.max_output)
+    def request(self, model: str, settings: Settings) -> Request:
+        schema = "" if model in self.unenforced else self.schema
+        limit = settings.max_output
+        return Request(settings, self.instructions, self.tools, self.entries, limit, schema)
 
     def unproven(self) -> list[Entry]:
         """The newest entries, which no provider has accepted yet."""
@@ -65,6 +73,11 @@ class View(Struct):
         while start and self.entries[start - 1].id > self.accepted:
             start -= 1
         return self.entries[start:]
+
+    def files(self) -> dict[tuple[int, int], File]:
+        """Every file, oldest first, by its place: (entry, index)."""
+        entries = self.entries if self.has_files else ()
+        return {(entry.id, i): file for entry in entries for i, file in enumerate(entry.files)}
 
     def index(self, entry_id: int) -> int | None:
         for index in range(len(self.entries) - 1, -1, -1):
@@ -74,39 +87,62 @@ class View(Struct):
 
     def set_section(self, section: str, text: str) -> None:
         self.sections[section] = text
-        self.instructions = "\n\n".join(filter(None, self.sections.values()))
-        self._measure_fixed()
+        instructions = "\n\n".join(filter(None, self.sections.values()))
+        if instructions != self.instructions:
+            self.instructions = instructions
+            self._fixed_changed()
 
     def set_tools(self, tools: tuple[ToolSpec, ...]) -> None:
         self.tools = tools
-        self._measure_fixed()
+        self._fixed_changed()
+
+    def set_schema(self, schema: str) -> None:
+        self.schema, self.unenforced = schema, set()
+        self._fixed_changed()
 
     def add(self, entry: Entry, before: int = 0) -> None:
         index = self.index(before) if before else None
         if index is None:
             self.entries.append(entry)
         else:
-            self.entries.insert(self._exchange_start(index), entry)
+            self.entries.insert(index := self._exchange_start(index), entry)
+            self._unbind(index)
+        self.has_files = self.has_files or bool(entry.files)
         self.entry_tokens += entry.tokens()
         for call in entry.calls:
             self.call_ids.add(call.id)
 
     def replace(self, event: ev.EntriesReplaced) -> None:
         stubs = dict(zip(event.entries, event.stubs or [ERASED] * len(event.entries), strict=True))
-        for index in range(len(self.entries) - 1, -1, -1):
-            if not stubs:
-                break
-            old = self.entries[index]
-            if old.id in stubs:
-                if event.on_trial:
-                    self.on_trial[old.id] = old
-                self.entries[index] = new = replace(
-                    old,
-                    text=stubs.pop(old.id),
-                    calls=tuple(ToolCall(call.id, call.name) for call in old.calls),
-                    length=old.length or len(old.text),
-                )
-                self.entry_tokens += new.tokens() - old.tokens()
+
+        def stub(old: Entry) -> Entry | None:
+            if not (stubs[old.id] or old.calls or old.answers):
+                return None
+            return replace(
+                old,
+                text=stubs[old.id],
+                calls=tuple(ToolCall(call.id, call.name) for call in old.calls),
+                length=old.length or len(old.text),
+                files=old.files if event.keep_files else (),
+                native=None,
+            )
+
+        self._edit(stubs, stub, event.on_trial)
+
+    def replace_files(self, event: ev.FilesReplaced) -> None:
+        places = set(event.places)
+
+        def stub(old: Entry) -> Entry:
+            files = (
+                replace(file, hidden=event.reason) if (old.id, index) in places else file
+                for index, file in enumerate(old.files)
+            )
+            return replace(old, files=tuple(files))
+
+        self._edit({entry for entry, _ in places}, stub)
+
+    def drop_native(self, event: ev.NativeDropped) -> None:
+        self._edit(event.entries, lambda old: replace(old, native=None), event.on_trial)
 
     def restore(self) -> None:
         self.entries = [self.on_trial.get(entry.id, entry) for entry in self.entries]
@@ -125,11 +161,38 @@ class View(Struct):
         self.entries = [*pinned, summary, *self.entries[start:]]
         self.entry_tokens = sum(entry.tokens() for entry in self.entries)
         self.call_ids = {call.id for entry in self.entries for call in entry.calls}
+        self._unbind(0)
+
+    def _edit(
+        self, ids: Iterable[int], change: Callable[[Entry], Entry | None], on_trial: bool = False
+    ) -> None:
+        left, first = set(ids), len(self.entries)
+        originals = {entry.id: entry for entry in self.entries} | self.on_trial if on_trial else {}
+        for index in range(len(self.entries) - 1, -1, -1):
+            if not left:
+                break
+            if (old := self.entries[index]).id in left:
+                left.remove(old.id)
+                new, first = change(old), index
+                self.entries[index : index + 1] = [new] if new else []
+                self.entry_tokens += (new.tokens() if new else 0) - old.tokens()
+        self._unbind(first)
+        self.on_trial = originals
+
+    def _unbind(self, start: int) -> None:
+        self.on_trial = {}  # they may hold reasoning that is bound to what has changed
+        for index in range(start, len(self.entries)):
+            if (native := self.entries[index].native) and native.bound:
+                self.entries[index] = replace(self.entries[index], native=None)
+                self.entry_tokens -= native.tokens
 
     def _exchange_start(self, index: int) -> int:
         while self.entries[index].role == "tool":
             index -= 1
         return index
 
-    def _measure_fixed(self) -> None:
-        self.fixed_tokens = estimate_tokens(self.instructions) + sum(t.tokens() for t in self.tools)
+    def _fixed_changed(self) -> None:
+        self._unbind(0)
+        self.fixed_tokens = estimate_tokens(self.instructions + self.schema) + sum(
+            t.tokens() for t in self.tools
+        )

@@ -1,24 +1,59 @@
-"""What a protocol's codec is, and the encoder that reuses its bytes from step to step.
+"""What a protocol's codec is, and the parts that all of them share.
 
-A body is an opening, one piece per entry, and a closing. A piece depends only on its entry and the
-one before it, so a request that adds entries extends the one before it byte for byte. Encoding is
-pure: any past body can be rebuilt from the log. A change to the bytes raises the codec's version.
+A body is an opening, one piece per message, and a closing. A piece depends only on its own entries
+and the one before them, so a request that adds entries extends the one before it byte for byte.
+Encoding is pure: any past body can be rebuilt. A change to the bytes raises the codec's version.
+
+A native payload is the provider's own form of a reply, less the text and the calls, which the log
+already has. It is a JSON list of parts, each [item, characters of the text, index of the call].
 """
 
+import base64
 import hashlib
+import json
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from importlib import import_module
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
-from msgspec.structs import replace
+import msgspec
 
-from perdure.core.request import Completion, Entry, Failure, Request, Settings
+from perdure.core.request import Completion, Entry, Failure, File, Request, Settings, ToolCall
+from perdure.core.text import clean
 from perdure.models.draft import Draft
 
-_MODULES = {"chat": "perdure.models.chat"}
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
 _NOT_IN_NAME = re.compile(r"[^A-Za-z0-9_-]")
+
+Json = dict[str, Any]
+Objects = Mapping[str, bytes]
+
+
+class MalformedNative(Exception):
+    """Its argument is the id of the entry."""
+
+
+class Part(NamedTuple):
+    """A stored part of a reply: text if `chars` is not -1, and a call if `call` is not."""
+
+    item: Json
+    chars: int = -1
+    call: int = -1
+
+
+class Media(NamedTuple):
+    file: File
+    data: str  # base64
+
+    @property
+    def is_image(self) -> bool:
+        return self.file.media_type.startswith("image/")
+
+    @property
+    def url(self) -> str:
+        return f"data:{self.file.media_type};base64,{self.data}"
 
 
 class Decoder(ABC):
@@ -44,24 +79,35 @@ class Codec(ABC):
     @abstractmethod
     def path(self, settings: Settings) -> str: ...
 
-    @abstractmethod
-    def credentials(self, api_key: str) -> dict[str, str]: ...
+    def headers(self, settings: Settings, api_key: str) -> dict[str, str]:
+        if not api_key:
+            return {}
+        azure = settings.provider == "azure"
+        return {"api-key": api_key} if azure else {"authorization": f"Bearer {api_key}"}
 
     @abstractmethod
     def opening(self, request: Request) -> bytes: ...
 
     @abstractmethod
-    def piece(self, request: Request, entry: Entry, previous: Entry | None) -> bytes: ...
+    def piece(
+        self, request: Request, entries: Sequence[Entry], previous: Entry | None, objects: Objects
+    ) -> bytes:
+        """One user or assistant entry, or all the results of one reply."""
 
-    @abstractmethod
-    def closing(self, request: Request) -> bytes: ...
+    def closing(self, request: Request) -> bytes:
+        return b"]}"
+
+    def unusable(self, request: Request) -> tuple[int, ...]:
+        """Entries whose native payload the provider would refuse in this request."""
+        return ()
 
     @abstractmethod
     def decoder(self, draft: Draft) -> Decoder: ...
 
 
+@cache
 def codec_for(protocol: str) -> Codec:
-    codec: Codec = import_module(_MODULES[protocol]).CODEC
+    codec: Codec = import_module(f"perdure.models.protocols.{protocol}").CODEC
     return codec
 
 
@@ -74,45 +120,96 @@ def wire_id(call_id: str) -> str:
 
 def wire_name(name: str) -> str:
     """A name that the model made up, in a form that every protocol allows."""
-    return _NOT_IN_NAME.sub("_", name)[:64] or "unnamed"
+    name = _NOT_IN_NAME.sub("_", name)
+    return (name if name[:1].isalpha() or name[:1] == "_" else f"_{name}")[:64]
 
 
-class Encoder:
-    """Encodes a thread's successive requests, and hashes them, at the cost of what is new."""
+def merged(body: Json, extra: Json | None) -> Json:
+    """`extra` laid over `body`, object by object. None leaves a field out."""
+    result = dict(body)
+    for key, value in (extra or {}).items():
+        both = isinstance(value, dict) and isinstance(result.get(key), dict)
+        result[key] = merged(result[key], value) if both else value
+    return {key: value for key, value in result.items() if value is not None}
 
-    def __init__(self) -> None:
-        self._frame: Request | None = None  # the last request, less its entries
-        self._entries: list[Entry] = []
-        self._bytes = bytearray()
-        self._hash = hashlib.sha256()
-        self._closing = b""
-        self.codec_version = 0
-        self.extended = False  # whether the last request extended the one before it
 
-    def advance(self, request: Request) -> str:
-        """Bring the body up to `request`, and return its SHA-256."""
-        frame, known = replace(request, entries=()), len(self._entries)
-        # Unchanged entries are the same objects, so this comparison is one of addresses.
-        self.extended = frame == self._frame and request.entries[:known] == self._entries
-        if not self.extended:
-            self._frame, known = None, 0
-            self._codec = codec_for(request.settings.protocol)
-            self.codec_version = self._codec.version
-            self._entries, self._bytes, self._hash = [], bytearray(), hashlib.sha256()
-            self._write(self._codec.opening(request))
-            self._frame = frame
-        for entry in request.entries[known:]:
-            self._write(self._codec.piece(request, entry, self._entries[-1] if known else None))
-            self._entries.append(entry)
-            known += 1
-        self._closing = self._codec.closing(request)
-        whole = self._hash.copy()
-        whole.update(self._closing)
-        return whole.hexdigest()
+def open_list(body: Json, name: str, first: Sequence[Json] = ()) -> bytes:
+    """`body` up to the end of the `first` items of its last field, the list `name`."""
+    fields = {key: value for key, value in body.items() if key != name}
+    return msgspec.json.encode(fields | {name: first})[:-2]
 
-    def body(self) -> bytes:
-        return b"".join((self._bytes, self._closing))
 
-    def _write(self, piece: bytes) -> None:
-        self._bytes += piece
-        self._hash.update(piece)
+def contents(entry: Entry, settings: Settings, objects: Objects) -> list[str | Media]:
+    """An entry's files and then its text. A file that is not sent is always named."""
+    parts: list[str | Media] = []
+    for file in entry.files:
+        if file.hidden or not settings.takes(file):
+            reason = file.hidden or f"this model cannot take {file.media_type}"
+            parts.append(f"[The file {file.name!r} is not shown: {reason}.]")
+        elif file.text_tokens:
+            text = clean(objects[file.digest].decode("utf-8-sig", "replace"))
+            parts.append(f"[Start of the file {file.name!r}]\n{text}\n[End of the file]")
+        else:
+            parts += [
+                f"[File {file.name!r}]",
+                Media(file, base64.b64encode(objects[file.digest]).decode()),
+            ]
+    return [*parts, entry.text] if entry.text.strip() else parts
+
+
+def pack(parts: Sequence[Part]) -> str:
+    return json.dumps(parts, separators=(",", ":"))
+
+
+def is_own(entry: Entry, settings: Settings) -> bool:
+    """Whether this very model wrote the reply, and all of it can be replayed."""
+    return entry.native is not None and entry.native.origin == settings.origin
+
+
+def unpack(entry: Entry, settings: Settings) -> list[tuple[Json, str | ToolCall | None]] | None:
+    """Each item of a reply with its text or its call, if its own form may be replayed here."""
+    if not (entry.native and entry.replays(settings)):
+        return None
+    try:
+        parts = msgspec.json.decode(entry.native.payload, type=list[Part])
+    except (msgspec.DecodeError, UnicodeError):
+        raise MalformedNative(entry.id) from None
+    calls = [part.call for part in parts if part.call != -1]
+    chars = sum(part.chars for part in parts if part.chars > 0)
+    if calls != list(range(len(entry.calls))) or chars != len(entry.text):
+        raise MalformedNative(entry.id)
+    return list(_filled(parts, entry))
+
+
+def _filled(parts: list[Part], entry: Entry) -> Iterator[tuple[Json, str | ToolCall | None]]:
+    start = 0
+    for item, chars, call in parts:
+        if call != -1:
+            yield item, entry.calls[call]
+        else:
+            yield item, entry.text[start : start + chars] if chars >= 0 else None
+            start += max(0, chars)
+
+
+def neutral(entry: Entry) -> list[tuple[Json, str | ToolCall | None]]:
+    """A reply in the shape that `unpack` gives, rebuilt from its text and calls alone."""
+    said: list[str | ToolCall] = [entry.text] if entry.text.strip() else []
+    return [({}, value) for value in said + list(entry.calls)]
+
+
+def answered(result: Entry) -> ToolCall:
+    if result.answers is None:
+        raise ValueError(f"entry {result.id} is not a tool's result")
+    return result.answers
+
+
+def split_result(
+    entry: Entry, settings: Settings, objects: Objects
+) -> tuple[str, list[str | Media]]:
+    """A result's text, and its media with labels, for protocols whose results hold only text."""
+    parts = contents(entry, settings, objects) if entry.files else [entry.text]
+    media: list[str | Media] = []
+    for part in parts:
+        if isinstance(part, Media):
+            media += [f"[File {part.file.name!r}, returned by {answered(entry).name}]", part]
+    return "\n".join([part for part in parts if isinstance(part, str)]), media

@@ -18,12 +18,15 @@ from perdure.models.codec import Decoder, codec_for
 from perdure.models.draft import Draft
 from perdure.models.failures import classify
 from perdure.models.pool import Pool
+from perdure.models.providers import Provider
 from perdure.models.sse import EventParser
 
 if TYPE_CHECKING:
     from aiohttp import ClientResponse
 
 MAX_RESPONSE_BYTES = 256 * 2**20
+MIN_SECRET_CHARS = 8  # a shorter key is a placeholder, and hiding it would garble errors
+_KEY_HEADERS = frozenset({"authorization", "x-api-key", "api-key", "x-goog-api-key"})
 _MAX_ERROR_BYTES = 2**20
 _MAX_RAW_BODY_BYTES = 2**20  # aiohttp wants a larger body as a file
 _TRAILER_S = 1.0  # for a server to end a finished response, so that the connection can be reused
@@ -60,9 +63,8 @@ class HttpEndpoint(Endpoint):
         base_url: str,
         *,
         timeouts: Timeouts,
+        provider: Provider,
         api_key: str | None = None,
-        key_variables: tuple[str, ...] = (),
-        needs_key: bool = False,
         headers: Mapping[str, str] | None = None,
         serial: bool = False,
     ) -> None:
@@ -70,61 +72,80 @@ class HttpEndpoint(Endpoint):
         import yarl
 
         self.lane = base_url if serial else ""
+        self.base_url = base_url
+        self.proxy = None if serial else _proxy_for(base_url)
         self._label = label
-        self._base_url = base_url
+        self._settings = settings
         self._codec = codec_for(settings.protocol)
         self._url = yarl.URL(base_url + self._codec.path(settings))
+        self._provider = provider
+        self._needs_key = provider.is_official(base_url)
         self._api_key = api_key
-        self._key_variables = key_variables
-        self._needs_key = needs_key
-        self._headers = {name.lower(): value for name, value in (headers or {}).items()}
+        self._headers = dict(headers or {})
         self._timeouts = timeouts
         self._connecting = aiohttp.ClientTimeout(connect=timeouts.connect_s, ceil_threshold=3600)
-        self._proxy = None if serial else _proxy_for(base_url)
+
+    def has_key(self) -> bool:
+        return any(self._credentials()) or not _KEY_HEADERS.isdisjoint(self._headers)
+
+    def headers(self) -> dict[str, str]:
+        key, token = self._credentials()
+        bearer = {"authorization": f"Bearer {token}"} if token and not key else {}
+        return self._codec.headers(self._settings, key) | bearer | self._headers
 
     async def complete(
         self, body: bytes, draft: Draft, pool: Pool, purpose: str
     ) -> Completion | Failure:
-        # Read each time, so that a key set after a failure works without a restart.
-        keys = (self._api_key, *map(os.environ.get, self._key_variables))
-        key = next(filter(None, keys), "").strip()
-        outcome = self._refuse_key(key) or await self._send(body, draft, pool, key)
+        outcome = self._refuse_key() or await self._send(body, draft, pool)
         if isinstance(outcome, Completion):
             return outcome
-        detail = clean(f"{self._label} {outcome.detail}")
-        for secret in (key, *self._headers.values(), self._proxy or ""):
-            if len(secret) >= 8:
-                detail = detail.replace(secret, "[hidden]")
-        return replace(outcome, detail=detail)
+        return replace(outcome, detail=clean(self._hide(f"{self._label} {outcome.detail}")))
 
-    def _refuse_key(self, key: str) -> Failure | None:
-        fix = " or ".join([*self._key_variables[:1], "Model(..., api_key=...)"])
-        if self._needs_key and not key:
-            return Failure("missing_api_key", f"needs an API key. Set {fix}.", "fall_back")
-        if not (key.isascii() and key.isprintable()):
-            detail = f"has an API key with a stray character in it. Check {fix}."
-            return Failure("auth_failed", detail, "fall_back")
-        return None
+    def _credentials(self) -> tuple[str, str]:
+        """The key and the token. Read each time, so that one set after a failure works at once."""
+        keys = (self._api_key, *map(os.environ.get, self._provider.key_variables))
+        variable = self._provider.token_variable
+        return next(filter(None, keys), "").strip(), variable and os.environ.get(
+            variable, ""
+        ).strip()
 
-    async def _send(self, body: bytes, draft: Draft, pool: Pool, key: str) -> Completion | Failure:
+    def _hide(self, text: str) -> str:
+        # A header's last word, since a server may repeat a token without its "Bearer".
+        given = [word for value in self._headers.values() for word in value.split()[-1:]]
+        for secret in (*self._credentials(), *given, self.proxy or ""):
+            if len(secret) >= MIN_SECRET_CHARS:
+                text = text.replace(secret, "[hidden]")
+        return text
+
+    def _refuse_key(self) -> Failure | None:
+        if self._needs_key and not self.has_key():
+            cause, problem = "missing_api_key", "needs an API key. Set"
+        elif not ((key := "".join(self._credentials())).isascii() and key.isprintable()):
+            cause, problem = "auth_failed", "has an API key with a stray character in it. Check"
+        else:
+            return None
+        fix = " or ".join([*self._provider.key_variables[:1], "Model(..., api_key=...)"])
+        return Failure(cause, f"{problem} {fix}.", "fall_back")
+
+    async def _send(self, body: bytes, draft: Draft, pool: Pool) -> Completion | Failure:
         import aiohttp
 
         decoder = self._codec.decoder(draft)
-        credentials = self._codec.credentials(key) if key else {}
         try:
             async with (
                 asyncio.timeout(self._timeouts.first_token_s) as deadline,
                 pool.session.post(
                     self._url,
                     data=body if len(body) <= _MAX_RAW_BODY_BYTES else io.BytesIO(body),
-                    headers={"content-type": "application/json", **credentials, **self._headers},
+                    headers={"content-type": "application/json", **self.headers()},
                     timeout=self._connecting,
-                    proxy=self._proxy,
+                    proxy=self.proxy,
                     allow_redirects=False,
                 ) as response,
             ):
                 if response.status != 200:
-                    return classify(response.status, await _error_body(response), response.headers)
+                    refusal = await _error_body(response)
+                    return classify(response.status, refusal, response.headers, self._hide)
                 await self._read(response, decoder, deadline)
             return self._conclude(decoder)
         except (aiohttp.ClientError, OSError) as error:
@@ -155,8 +176,8 @@ class HttpEndpoint(Endpoint):
 
     def _conclude(self, decoder: Decoder) -> Completion | Failure:
         if decoder.error:
-            return classify(200, decoder.error, {})
-        early = f"ended its reply early. Check the server at {self._base_url}."
+            return classify(200, decoder.error, {}, self._hide)
+        early = f"ended its reply early. Check the server at {self.base_url}."
         return decoder.finish() or Failure("stream_broken", early, "retry")
 
     def _broken(self, error: Exception, decoder: Decoder) -> Failure:
@@ -164,9 +185,9 @@ class HttpEndpoint(Endpoint):
 
         if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
             reason = getattr(error, "os_error", None) or "timed out"
-            through = " through the proxy" if self._proxy else ""
+            through = " through the proxy" if self.proxy else ""
             detail = (
-                f"cannot be reached at {self._base_url}{through} ({reason}). Check that the "
+                f"cannot be reached at {self.base_url}{through} ({reason}). Check that the "
                 "server is running, and base_url."
             )
             return Failure("unreachable", detail, "retry")
@@ -177,7 +198,7 @@ class HttpEndpoint(Endpoint):
                 f"Model(..., timeouts=Timeouts({name}=...))."
             )
             return Failure("timeout", detail, "retry")
-        detail = f"dropped the connection ({type(error).__name__}). Check {self._base_url}."
+        detail = f"dropped the connection ({type(error).__name__}). Check {self.base_url}."
         return Failure("stream_broken", detail, "retry")
 
 

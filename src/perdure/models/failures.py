@@ -1,12 +1,12 @@
 """The one classifier of what a provider says went wrong.
 
-A structured code is trusted first, then the status, and wording last: only for overflow, which
-most servers report as an ordinary bad request.
+A structured code is trusted first, then the status, and wording last: only for overflow and an
+empty account, which servers report as an ordinary bad request.
 """
 
 import re
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from perdure.core.attempts import OVERFLOW, REJECTED
@@ -28,8 +28,10 @@ _ADVICE: dict[str, tuple[Remedy, str]] = {
     "quota_exhausted": ("fall_back", "Check the account's credit and limits."),
     "rate_limited": ("retry", "Try again later, or add a fallback model."),
     "server_error": ("retry", "Try again later, or add a fallback model."),
+    FILTERED.cause: ("give_up", "Reword the message."),
     "malformed_reply": ("retry", "Try again, or use a stronger model."),
 }
+_CODE_FIELDS = ("error_code", "reason", "code", "type", "status")
 _BY_CODE = {
     "context_length_exceeded": OVERFLOW,
     "exceed_context_size_error": OVERFLOW,  # llama.cpp
@@ -39,6 +41,17 @@ _BY_CODE = {
     "model_not_found": "model_not_found",
     "rate_limit_exceeded": "rate_limited",
     "tool_use_failed": "malformed_reply",  # Groq could not parse its own model's call
+    "content_filter": FILTERED.cause,  # Azure
+    "invalid_prompt": FILTERED.cause,
+    "invalid_encrypted_content": REJECTED,
+    # Anthropic. Inside a stream its errors have no status.
+    "authentication_error": "auth_failed",
+    "billing_error": "quota_exhausted",
+    "enforced_spend_limit_reached": "quota_exhausted",  # sent with 429
+    "rate_limit_error": "rate_limited",
+    # Google sends these with 400.
+    "API_KEY_INVALID": "auth_failed",
+    "FAILED_PRECONDITION": "quota_exhausted",
 }
 _BY_STATUS = {
     401: "auth_failed",
@@ -47,40 +60,53 @@ _BY_STATUS = {
     404: "model_not_found",
     408: "server_error",
     409: "server_error",
-    413: OVERFLOW,
     429: "rate_limited",
 }
 _TOO_LONG = re.compile(
     r"context (length|window|size|limit)|(prompt|input) is too long|too many (input )?tokens"
-    r"|exceeds the maximum number of tokens|reduce the length of the messages",
+    r"|exceeds the maximum number of tokens|reduce the length of the messages"
+    r"|too large for model|maximum model length",
     re.IGNORECASE,
 )
+_NO_CREDIT = re.compile(r"credit balance is too low|reached your specified .*usage limits")
 
 
-def classify(status: int, body: Any, headers: Mapping[str, str]) -> Failure:
+def classify(
+    status: int, body: Any, headers: Mapping[str, str], hide: Callable[[str], str] = str
+) -> Failure:
     """A refusal, or with status 200 an error inside a stream. The detail starts with a verb."""
     error = body[0] if isinstance(body, list) and body else body
     if isinstance(error, dict) and error.get("error"):
         error = error["error"]
     fields = error if isinstance(error, dict) else {"message": error}
-    message = " ".join(clean(str(fields.get("message") or error or "no details")).split())
+    message = " ".join(clean(hide(str(fields.get("message") or error or "no details"))).split())
+    listed = fields.get("details")
+    details = [d for d in (listed if isinstance(listed, list) else [listed]) if isinstance(d, dict)]
     if status == 200:
         inner = fields.get("code")
         status = inner if isinstance(inner, int) and 400 <= inner < 600 else 200
-    cause = _cause(status, [str(fields.get(key)) for key in ("code", "type")], message)
+    codes = [str(holder.get(key)) for holder in (*details, fields) for key in _CODE_FIELDS]
+    cause = _cause(status, codes, message)
+    if cause == "rate_limited" and "PerDay" in str([d.get("violations") for d in details]):
+        cause = "quota_exhausted"  # Google asks for a wait of seconds even then
     remedy, advice = _ADVICE[cause]
+    if remedy == "retry" and headers.get("x-should-retry") == "false":
+        remedy = "fall_back"
+    delay = next((str(d["retryDelay"]) for d in details if "retryDelay" in d), "0")
     said = "reported an error in mid-reply" if status == 200 else f"answered HTTP {status}"
     counted = fields.get("n_prompt_tokens")
     return Failure(
         cause,
         f"{said}: {clip(message, MAX_DETAIL).rstrip('.')}. {advice}",
         remedy,
-        _retry_after(headers),
+        _retry_after(headers, delay.removesuffix("s")),
         counted if isinstance(counted, int) and 0 < counted < 2**31 else 0,
     )
 
 
 def _cause(status: int, codes: list[str], message: str) -> str:
+    if status == 413:  # Groq calls it a rate limit, though no wait makes the request fit
+        return OVERFLOW
     for code in codes:
         if code in _BY_CODE:
             return _BY_CODE[code]
@@ -88,17 +114,20 @@ def _cause(status: int, codes: list[str], message: str) -> str:
         return _BY_STATUS[status]
     if _TOO_LONG.search(message):
         return OVERFLOW
+    if _NO_CREDIT.search(message):
+        return "quota_exhausted"
     if 300 <= status < 400:
         return "model_not_found"  # a redirect is not followed, since the key would go along
-    return REJECTED if 400 <= status < 500 else "server_error"
+    refused = 400 <= status < 500 or (status == 200 and "invalid_request_error" in codes)
+    return REJECTED if refused else "server_error"
 
 
-def _retry_after(headers: Mapping[str, str]) -> float:
+def _retry_after(headers: Mapping[str, str], otherwise: str) -> float:
     from email.utils import mktime_tz, parsedate_tz
 
     value, scale = headers.get("retry-after-ms"), 1000
     if value is None:
-        value, scale = headers.get("retry-after", "0"), 1
+        value, scale = headers.get("retry-after", otherwise), 1
     try:
         seconds = float(value) / scale
     except ValueError:

@@ -1,13 +1,15 @@
 """A model as a user names it."""
 
 import difflib
-import os
+import hashlib
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 import msgspec
+from msgspec import Meta, Struct
+from msgspec.structs import asdict, replace
 
 from perdure.core.request import ModelInfo, Settings
 from perdure.core.text import clean, clean_json
@@ -15,19 +17,48 @@ from perdure.core.usage import Prices
 from perdure.errors import ConfigError
 from perdure.models import catalogue
 from perdure.models.endpoint import Endpoint, HttpEndpoint, Timeouts
-from perdure.models.providers import PROVIDERS
+from perdure.models.providers import PROVIDERS, checked_url
+from perdure.models.report import reported_window
 
 MAX_DEFAULT_RESERVE = 8192
+MAX_REASONING_RESERVE = 32_000
 _SLOW = Timeouts(first_token_s=1800, idle_s=600)  # a CPU may read a long prompt for many minutes
+_FREE = Prices(0.0, 0.0)
+_NO_REPORT = ("openai", "azure", "deepseek")  # their lists of models give no windows
+_ALIASES = {"llama.cpp": "llamacpp", "llama-cpp": "llamacpp", "gemini": "google"}
+
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_Tokens = Annotated[int, Meta(gt=0)]
+
+
+class Terms(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """All that can be said of a model in code or in the lock file. None leaves it open."""
+
+    context_window: _Tokens | None = None
+    max_output: _Tokens | None = None
+    prices: Prices | None = None
+    temperature: float | None = None
+    reasoning_effort: Effort | None = None
+    extra_body: dict[str, Any] | None = None
+    accepts: tuple[str, ...] | None = None
+
+    def over(self, other: "Terms") -> "Terms":
+        return replace(other, **{k: v for k, v in asdict(self).items() if v is not None})
+
+
+_OPEN = Terms()
 
 
 class Model:
     """A model and how to reach it: `Model("openai-chat:name", base_url=..., context_window=...)`.
 
-    `max_output` is the room reserved for a reply, and is sent as its limit. Without it, an eighth
-    of the window is reserved, up to 8,192 tokens. `context_window` and `prices` override the
-    catalogue. `extra_body` is merged into each request, and is logged: keep secrets in `headers`.
+    `max_output` is the room reserved for a reply, and is sent as its limit. `context_window` and
+    `prices` override the lock file and the catalogue. `extra_body` is merged into each request,
+    and is logged: keep secrets in `headers`. `accepts` lists the media types that the model takes.
+    Endpoints with one `endpoint_group` are trusted to accept each other's signed reasoning.
     """
+
+    _lockable = True
 
     def __init__(
         self,
@@ -38,29 +69,36 @@ class Model:
         context_window: int | None = None,
         max_output: int | None = None,
         temperature: float | None = None,
+        reasoning_effort: Effort | None = None,
         prices: Prices | None = None,
+        accepts: Sequence[str] | None = None,
         headers: Mapping[str, str] | None = None,
         extra_body: Mapping[str, Any] | None = None,
+        endpoint_group: str | None = None,
         timeouts: Timeouts | None = None,
     ) -> None:
         self._prefix, self._name = _split(name)
-        for setting, value in (("context_window", context_window), ("max_output", max_output)):
-            if value is not None and (type(value) is not int or value < 1):
-                raise ConfigError(f"{setting} of {name} is {value!r}. Give a number of tokens.")
         try:
-            self._extra_body = msgspec.to_builtins(clean_json(dict(extra_body or {}))) or None
+            extra = msgspec.to_builtins(clean_json(dict(extra_body or {}))) or None
         except (TypeError, ValueError) as error:
             raise ConfigError(f"extra_body of {name} must be JSON: {error}.") from None
-        self._base_url = base_url and _checked_url(base_url, "base_url")
+        try:
+            types: Any = [accepts] if isinstance(accepts, str) else accepts
+            terms = Terms(
+                context_window, max_output, prices, temperature, reasoning_effort, extra, types
+            )
+            # Exactly as the log will give them back, so that a rebuilt request has the same bytes.
+            self._terms = msgspec.json.decode(msgspec.json.encode(terms), type=Terms)
+        except (TypeError, ValueError) as error:
+            problem = str(error).replace(" - at `$.", " for `")
+            raise ConfigError(f"A setting of {name} is wrong: {problem}. Correct it.") from None
+        self._base_url = base_url and checked_url(base_url, "base_url")
         self._api_key = api_key
-        self._window = context_window
-        self._max_output = max_output
-        self._temperature = temperature
-        self._prices = prices
-        self._headers = dict(headers or {})
+        self._headers = _checked_headers(headers or {}, name)
+        self._group = endpoint_group
         self._timeouts = timeouts
         self._resolving = threading.Lock()
-        self._resolved: tuple[ModelInfo, Endpoint] | None = None
+        self._resolved: tuple[Terms, ModelInfo, Endpoint] | None = None
 
     @property
     def label(self) -> str:
@@ -69,75 +107,89 @@ class Model:
     def __repr__(self) -> str:
         return f"Model({self.label!r})"
 
-    def _resolve(self) -> tuple[ModelInfo, Endpoint]:
+    def _fingerprint(self) -> str:
+        """The same in any process for a model that is set up alike. It holds no secret."""
+        return _digest(self._base_url, self._terms)
+
+    def _resolve(self, locked: Terms = _OPEN) -> tuple[ModelInfo, Endpoint]:
         """Look the model up, or load it. The first call may block for long."""
         with self._resolving:
-            self._resolved = self._resolved or self._connect()
-            return self._resolved
+            if self._resolved is None or self._resolved[0] != locked:
+                self._resolved = (locked, *self._connect(self._terms.over(locked)))
+            return self._resolved[1:]
 
-    def _connect(self) -> tuple[ModelInfo, Endpoint]:
+    def _connect(self, terms: Terms) -> tuple[ModelInfo, Endpoint]:
         if self._prefix == "local":
-            return self._connect_local()
+            return self._connect_local(terms)
         provider = PROVIDERS[self._prefix]
-        variable = provider.url_variable
-        url = self._base_url or _checked_url(
-            os.environ.get(variable) or provider.base_url, variable
-        )
-        official = url == provider.base_url
-        window, prices = self._window, self._prices
-        if window is None or prices is None:
-            listed_window, listed_prices = catalogue.look_up(self._name, provider.catalogue, url)
-            window, prices = window or listed_window, prices or listed_prices
-        info = self._info(provider.catalogue if official else self._prefix, window, prices)
-        on_this_machine = urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
-        return info, HttpEndpoint(
+        url = provider.url(self._base_url)
+        official = provider.is_official(url)
+        self_hosted = not provider.catalogue and urlsplit(url).hostname != "ollama.com"
+        slow = self_hosted or urlsplit(url).hostname in ("localhost", "127.0.0.1", "::1")
+        # Only OpenAI itself has the quirks of its Chat Completions.
+        dialect = provider.catalogue if official else self._prefix
+        endpoint = HttpEndpoint(
             self.label,
-            info.settings,
+            Settings(provider.protocol, dialect, self._name),
             url,
             api_key=self._api_key,
-            key_variables=provider.key_variables,
-            needs_key=official,
+            provider=provider,
             headers=self._headers,
-            timeouts=self._timeouts or (_SLOW if on_this_machine else Timeouts()),
+            timeouts=self._timeouts or (_SLOW if slow else Timeouts()),
         )
+        if provider.catalogue and None in (terms.context_window, terms.prices):
+            window, prices = catalogue.look_up(self._name, provider.catalogue, url)
+            terms = terms.over(Terms(window, prices=prices))
+        can_ask = not provider.catalogue or (
+            official and endpoint.has_key() and dialect not in _NO_REPORT
+        )
+        if terms.context_window is None and can_ask:
+            terms = terms.over(Terms(reported_window(self._prefix, self._name, endpoint)))
+        terms = terms.over(Terms(prices=_FREE if self_hosted else None))
+        return self._info(dialect, url, terms), endpoint
 
-    def _connect_local(self) -> tuple[ModelInfo, Endpoint]:
+    def _connect_local(self, terms: Terms) -> tuple[ModelInfo, Endpoint]:
         from perdure.models.local import serve
 
-        server = serve(self._name, self._window)
-        # A small model may never stop by itself, so its reply is always limited.
-        self._max_output = self._max_output or _reserve(server.context_window)
-        info = self._info("local", server.context_window, self._prices or Prices(0.0, 0.0))
+        server = serve(self._name, terms.context_window)
+        terms = replace(terms.over(Terms(prices=_FREE)), context_window=server.context_window)
+        info = self._info("local", "", terms)
         return info, HttpEndpoint(
             self.label,
             info.settings,
             server.base_url,
             api_key=server.api_key,
+            provider=PROVIDERS["local"],
             timeouts=self._timeouts or _SLOW,
             serial=True,
         )
 
-    def _info(self, provider: str, window: int | None, prices: Prices | None) -> ModelInfo:
-        reserve = self._max_output or _reserve(window)
+    def _info(self, dialect: str, url: str, terms: Terms) -> ModelInfo:
+        provider, window = PROVIDERS[self._prefix], terms.context_window
+        reserve = terms.max_output or _reserve(terms)
         if window is not None and reserve >= window:
             raise ConfigError(
                 f"max_output of {self.label} ({reserve:,}) leaves no room for a request in its "
                 f"window ({window:,}). Lower it."
             )
+        # Anthropic requires a limit, and a small model may never stop by itself.
+        limited = provider.protocol == "anthropic" or self._prefix == "local"
+        accepts = provider.accepts if terms.accepts is None else terms.accepts
         settings = Settings(
-            PROVIDERS[self._prefix].protocol,
-            provider,
+            provider.protocol,
+            dialect,
             self._name,
-            self._max_output,
-            self._temperature,
-            self._extra_body,
+            reserve if limited else terms.max_output,
+            terms.temperature,
+            terms.extra_body,
+            terms.reasoning_effort,
+            _digest(provider.protocol, self._name, self._group or (self._prefix, url)),
+            tuple(media_type.lower().removesuffix("*") for media_type in accepts),
         )
-        # Exactly as the log will give them back, so that a rebuilt request has the same bytes.
-        try:
-            settings = msgspec.json.decode(msgspec.json.encode(settings), type=Settings)
-        except (msgspec.ValidationError, TypeError) as error:
-            raise ConfigError(f"A setting of {self.label} has the wrong type: {error}.") from None
-        return ModelInfo(self.label, settings, window, reserve, prices)
+        silent = self._prefix == "ollama"
+        return ModelInfo(
+            self.label, settings, window, reserve, terms.prices, provider.media, silent
+        )
 
 
 Models = str | Model | Sequence[str | Model]
@@ -147,16 +199,23 @@ def as_models(models: Models) -> list[Model]:
     given: Any = models if isinstance(models, list | tuple) else [models]
     if not given:
         raise ConfigError("The list of models is empty. Name at least one.")
-    return [model if isinstance(model, Model) else Model(model) for model in given]
+    return list(dict.fromkeys(m if isinstance(m, Model) else Model(m) for m in given))
 
 
-def _reserve(window: int | None) -> int:
-    return MAX_DEFAULT_RESERVE if window is None else max(1, min(window // 8, MAX_DEFAULT_RESERVE))
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(msgspec.json.encode(parts)).hexdigest()[:12]
+
+
+def _reserve(terms: Terms) -> int:
+    reasons = terms.reasoning_effort not in (None, "none")
+    share, most = (4, MAX_REASONING_RESERVE) if reasons else (8, MAX_DEFAULT_RESERVE)
+    return max(1, min(terms.context_window // share, most)) if terms.context_window else most
 
 
 def _split(label: object) -> tuple[str, str]:
     prefix, _, name = clean(label).partition(":") if isinstance(label, str) else ("", "", "")
     prefix, name = prefix.strip().lower(), name.strip()
+    prefix = _ALIASES.get(prefix, prefix)
     if name and prefix in PROVIDERS:
         return prefix, name
     near = difflib.get_close_matches(prefix, PROVIDERS, 1) if name else []
@@ -167,15 +226,8 @@ def _split(label: object) -> tuple[str, str]:
     )
 
 
-def _checked_url(url: str, setting: str) -> str:
-    try:
-        parts = urlsplit(url.strip())
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
-    except ValueError:
-        usable = False
-    if not usable or parts.username or parts.query:
-        raise ConfigError(
-            f"{setting} must look like http://localhost:8000/v1: a scheme, a host and a path. "
-            "Pass credentials as api_key or headers."
-        )
-    return url.strip().rstrip("/")
+def _checked_headers(headers: Mapping[str, str], model: str) -> dict[str, str]:
+    for name, value in headers.items():
+        if not all(isinstance(text, str) and text.isprintable() for text in (name, value)):
+            raise ConfigError(f"The header {name!r} of {model} must be one line of text.")
+    return {name.lower(): value for name, value in headers.items()}

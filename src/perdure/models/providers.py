@@ -1,6 +1,17 @@
 """The prefixes that a model's name can have, and what each stands for."""
 
+import os
+import re
 from typing import NamedTuple
+from urllib.parse import urlsplit
+
+from perdure.core.request import MediaLimits
+from perdure.errors import ConfigError
+
+IMAGES = ("image/png", "image/jpeg", "image/webp", "image/gif")
+_DOCUMENTS = (*IMAGES, "application/pdf")
+_GEMINI = (*IMAGES[:3], "image/heic", "image/heif", "application/pdf", "audio/", "video/")
+_VERSIONED = re.compile(r"/v\d+(alpha|beta)?$")
 
 
 class Provider(NamedTuple):
@@ -8,12 +19,95 @@ class Provider(NamedTuple):
     base_url: str = ""
     url_variable: str = ""
     key_variables: tuple[str, ...] = ()
-    catalogue: str = ""  # its id in genai-prices
+    catalogue: str = ""  # its id in genai-prices; a server that users run themselves has none
+    path: str = ""  # what its SDK adds to a base URL
+    accepts: tuple[str, ...] = IMAGES
+    media: MediaLimits = MediaLimits()
+    token_variable: str = ""  # holds a bearer token, which may stand in for the key
 
+    def url(self, given: str | None) -> str:
+        """Where the protocol's paths start."""
+        url = given or os.environ.get(self.url_variable) or self.base_url
+        if not url:
+            raise ConfigError(f"Set {self.url_variable}, or pass Model(..., base_url=...).")
+        if self.url_variable == "OLLAMA_HOST" and "://" not in url:  # as Ollama reads it
+            url = f"http://{url}" + ("" if re.search(r":\d+(/|$)", url) else ":11434")
+        url = checked_url(url, "base_url" if given else self.url_variable)
+        return url if _VERSIONED.search(url) else url + self.path
+
+    def is_official(self, url: str) -> bool:
+        """Whether the provider itself is there, so that a key is needed and its prices apply."""
+        return bool(self.catalogue) and (not self.base_url or url == self.url(self.base_url))
+
+
+def checked_url(url: str, setting: str) -> str:
+    try:
+        parts = urlsplit(url.strip())
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable or parts.username or parts.query:
+        raise ConfigError(
+            f"{setting} must look like http://localhost:8000/v1: a scheme, a host and a path. "
+            "Pass credentials as api_key or headers."
+        )
+    return url.strip().rstrip("/")
+
+
+def _hosted(name: str, base_url: str, protocol: str = "chat") -> Provider:
+    prefix = name.upper()
+    return Provider(protocol, base_url, f"{prefix}_BASE_URL", (f"{prefix}_API_KEY",), name)
+
+
+_OPENAI = _hosted("openai", "https://api.openai.com/v1", "responses")._replace(accepts=_DOCUMENTS)
 
 PROVIDERS = {
-    "openai-chat": Provider(
-        "chat", "https://api.openai.com/v1", "OPENAI_BASE_URL", ("OPENAI_API_KEY",), "openai"
+    "openai": _OPENAI,
+    "openai-chat": _OPENAI._replace(protocol="chat"),
+    "anthropic": _hosted("anthropic", "https://api.anthropic.com", "anthropic")._replace(
+        path="/v1",
+        accepts=_DOCUMENTS,
+        media=MediaLimits(100, 5 * 2**20, 28_000_000, 8000, many=20, max_edge_of_many=2000),
+        token_variable="ANTHROPIC_AUTH_TOKEN",
     ),
-    "local": Provider("chat"),
+    "google": Provider(
+        "google",
+        "https://generativelanguage.googleapis.com",
+        "GOOGLE_GEMINI_BASE_URL",
+        ("GOOGLE_API_KEY", "GEMINI_API_KEY"),
+        "google",
+        "/v1beta",
+        _GEMINI,
+        MediaLimits(max_bytes=18_000_000),
+    ),
+    "azure": Provider(
+        "responses",
+        url_variable="AZURE_OPENAI_ENDPOINT",
+        key_variables=("AZURE_OPENAI_API_KEY",),
+        catalogue="azure",
+        path="/openai/v1",
+        accepts=_DOCUMENTS,
+        media=MediaLimits(max_images=50),
+        token_variable="AZURE_OPENAI_AD_TOKEN",
+    ),
+    "openrouter": _hosted("openrouter", "https://openrouter.ai/api/v1")._replace(
+        accepts=_DOCUMENTS
+    ),
+    "groq": _hosted("groq", "https://api.groq.com")._replace(
+        path="/openai/v1", media=MediaLimits(5, 4_000_000, 4_000_000)
+    ),
+    "mistral": _hosted("mistral", "https://api.mistral.ai")._replace(
+        path="/v1", media=MediaLimits(8, 10_000_000)
+    ),
+    "deepseek": _hosted("deepseek", "https://api.deepseek.com")._replace(accepts=()),
+    "ollama": Provider(
+        "chat", "http://localhost:11434", "OLLAMA_HOST", ("OLLAMA_API_KEY",), path="/v1"
+    ),
+    "vllm": Provider(
+        "chat", "http://localhost:8000", "VLLM_BASE_URL", ("VLLM_API_KEY",), path="/v1"
+    ),
+    "llamacpp": Provider(
+        "chat", "http://localhost:8080", "LLAMACPP_BASE_URL", ("LLAMA_API_KEY",), path="/v1"
+    ),
+    "local": Provider("chat", accepts=()),
 }

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from perdure.core import events as ev
-from perdure.core.attempts import Attempt, conclude
+from perdure.core.attempts import conclude
 from perdure.core.event import Event
 from perdure.core.limits import Limits
 from perdure.core.thread import Thread
-from perdure.models.codec import Encoder
 from perdure.models.draft import Draft
 from perdure.models.pool import Pool
 from perdure.runtime.lane import Lane
+from perdure.runtime.outbox import Encoded
 from perdure.runtime.roster import Roster
 from perdure.store.contract import now_ms
 
@@ -30,13 +30,11 @@ class Caller:
 class Flight:
     """One attempt, from the making of its mark to its outcome."""
 
-    def __init__(
-        self, caller: Caller, thread: Thread, attempt: Attempt, encoder: Encoder, draft: Draft
-    ) -> None:
+    def __init__(self, caller: Caller, thread: Thread, encoded: Encoded, draft: Draft) -> None:
+        attempt, encoder, body_hash = encoded
         call, model = attempt.call, attempt.model
         self._side = thread.side_calls[call] if call else None
         turn = None if self._side and self._side.follow_up else thread.turn
-        body_hash = encoder.advance(thread.request(call, model.id))
         self.mark = ev.ModelCalled(
             thread.requests + 1,
             model.id,

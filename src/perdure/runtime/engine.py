@@ -16,7 +16,8 @@ from perdure.core.limits import Limits
 from perdure.core.log import LogInfo
 from perdure.core.mount import Mount
 from perdure.errors import PerdureError
-from perdure.models.model import Model
+from perdure.models import lock
+from perdure.models.policy import Policy
 from perdure.models.pool import Pool
 from perdure.runtime.caller import Caller
 from perdure.runtime.folds import Folds
@@ -39,10 +40,12 @@ class Blueprint:
     """What an agent is, whichever event loop runs it."""
 
     def __init__(
-        self, name: str, models: Sequence[Model], mount: Mount, limits: Limits, store: Store | Path
+        self, name: str, policy: Policy, mount: Mount, limits: Limits, store: Store | Path
     ) -> None:
         self.name = name
-        self.models = models
+        self.policy = policy
+        self.label = policy._default[0].label
+        self.lock = lock.find()
         self.mount = mount
         self.limits = limits
         self.store = store
@@ -123,7 +126,9 @@ class Engine:
         """Raises ConfigError if the models cannot serve this agent."""
         if not hasattr(self, "caller"):
             plan = self.blueprint
-            plan.roster = plan.roster or await in_thread(lambda: Roster(plan.models, plan.mount))
+            plan.roster = plan.roster or await in_thread(
+                lambda: Roster(plan.policy, plan.mount, plan.lock)
+            )
             if not hasattr(self, "caller"):
                 self.caller = Caller(plan.roster, self._pool, plan.limits)
 

@@ -1,33 +1,45 @@
-"""Rebuilding past requests from a log alone, with none of the agent's code."""
+"""Rebuilding past requests from the store alone, with none of the agent's code."""
 
 from typing import Literal
 
 from perdure.core import events as ev
 from perdure.core.event import Record
+from perdure.core.log import Logs
 from perdure.core.thread import Thread
-from perdure.models.codec import Encoder
+from perdure.models.codec import MalformedNative
+from perdure.models.encoder import Encoder
+from perdure.runtime.objects import load
 
-Verdict = Literal["same", "erased", "codec changed", "different"]
+Verdict = Literal["same", "erased", "codec changed", "attachment missing", "different"]
 
 
 class Replay:
     """Folds a thread's records. After a mark, `encoder` holds that request."""
 
-    def __init__(self) -> None:
+    def __init__(self, logs: Logs) -> None:
         self.thread = Thread()
         self.encoder = self._main = Encoder()
+        self._logs = logs
 
-    def apply(self, record: Record) -> Verdict | None:
+    async def apply(self, record: Record) -> Verdict | None:
         """For a mark, how the rebuilt request compares with the recorded hash."""
-        verdict = self._rebuild(record.event) if type(record.event) is ev.ModelCalled else None
+        event = record.event
+        verdict = await self._rebuild(event) if type(event) is ev.ModelCalled else None
         self.thread.apply(record)
         return verdict
 
-    def _rebuild(self, mark: ev.ModelCalled) -> Verdict:
-        self.encoder = Encoder() if mark.call else self._main
-        body_hash = self.encoder.advance(self.thread.request(mark.call, mark.model))
-        if body_hash == mark.body_hash:
-            return "same"
+    async def _rebuild(self, mark: ev.ModelCalled) -> Verdict:
         if not mark.body_hash:
             return "erased"
+        self.encoder = Encoder() if mark.call else self._main
+        request = self.thread.request(mark.call, mark.model)
+        needed = self.encoder.needs(request)
+        objects, faults = await load(self._logs, needed) if needed else ({}, {})
+        if faults:
+            return "attachment missing"
+        try:
+            if self.encoder.advance(request, objects) == mark.body_hash:
+                return "same"
+        except MalformedNative:
+            pass
         return "different" if mark.codec == self.encoder.codec_version else "codec changed"

@@ -1,36 +1,86 @@
 """An agent's models, resolved: what the core may know of each, and how to reach it."""
 
+import threading
 from collections.abc import Sequence
+from pathlib import Path
 from typing import cast
 
 from msgspec.structs import replace
 
 from perdure.core.mount import Mount
 from perdure.core.request import ModelInfo
+from perdure.errors import ConfigError
 from perdure.models.endpoint import Endpoint
-from perdure.models.model import Model
+from perdure.models.lock import Lock
+from perdure.models.model import Model, Terms
+from perdure.models.policy import Policy
+
+_UNLISTED = " @"  # in the id of a `Model` that a message brought, before its fingerprint
 
 
-def model_ids(models: Sequence[Model]) -> list[str]:
-    """Labels, numbered where one name is served from several places."""
+def model_ids(policy: Policy, mount: Mount) -> dict[Model, str]:
+    """Every model of an agent, by its label, numbered where one name is served in several ways."""
+    side = (policy._permitted(_own(part.models)) for part in mount.components)
+    models = list(dict.fromkeys([*policy._default, *(model for own in side for model in own)]))
     labels = [model.label for model in models]
     counts = [labels[: index + 1].count(label) for index, label in enumerate(labels)]
-    return [label if n == 1 else f"{label}#{n}" for label, n in zip(labels, counts, strict=True)]
+    return {m: m.label if n == 1 else f"{m.label}#{n}" for m, n in zip(models, counts, strict=True)}
 
 
 class Roster:
-    """Building one blocks, since it may read the catalogue or load a local model."""
+    """Building one blocks, and so does `pick`: they may ask a server or load a local model."""
 
-    def __init__(self, models: Sequence[Model], mount: Mount) -> None:
-        own = {part.name: cast(Sequence[Model], part.models) for part in mount.components}
-        every = [*models, *(model for side in own.values() for model in side)]
-        infos: dict[Model, ModelInfo] = {}
+    def __init__(self, policy: Policy, mount: Mount, lock: Path | None) -> None:
+        self.picks: dict[str, ModelInfo] = {}
         self.endpoints: dict[str, Endpoint] = {}
-        distinct = list(dict.fromkeys(every))
-        for model, model_id in zip(distinct, model_ids(distinct), strict=True):
-            info, self.endpoints[model_id] = model._resolve()
-            infos[model] = replace(info, id=model_id)
-        self.main = [infos[model] for model in dict.fromkeys(models)]
-        self.by_component = {name: [infos[model] for model in side] for name, side in own.items()}
-        for part in mount.components:
-            part.check(self.main, self.by_component[part.name])
+        self._policy = policy
+        self._mount = mount
+        self._lock = Lock(lock) if lock else None
+        self._picking = threading.Lock()
+        self._ids = model_ids(policy, mount)
+        self._infos = {model: self._resolve(model, name) for model, name in self._ids.items()}
+        self.main = [self._infos[model] for model in policy._default]
+        self.by_component = {
+            part.name: [self._infos[model] for model in _own(part.models) if model in self._infos]
+            for part in mount.components
+        }
+        self._admit(self.main)
+
+    def pick(self, choice: str | Model) -> ModelInfo:
+        """A permitted model for one turn. Raises ConfigError if it cannot be used."""
+        with self._picking:
+            if isinstance(choice, str) and choice in self.picks:
+                return self.picks[choice]
+            listed = [m for m, name in self._ids.items() if choice is m or choice == name]
+            info = self._infos[listed[0]] if listed else self._unlisted(choice)
+            self._admit([info])
+            return info
+
+    def _unlisted(self, choice: str | Model) -> ModelInfo:
+        if isinstance(choice, Model):
+            self._policy._require(choice)
+            return self._resolve(choice, f"{choice.label}{_UNLISTED}{choice._fingerprint()}")
+        if isinstance(choice, str) and _UNLISTED in choice:
+            # Its name alone might lead to another endpoint.
+            raise ConfigError(
+                f"This turn picked a Model for {choice.partition(_UNLISTED)[0]} that this process "
+                "does not have. Send the message again with the same model=."
+            )
+        model = Model(choice)
+        self._policy._require(model)
+        same = [info for known, info in self._infos.items() if known.label == model.label]
+        return same[0] if same else self._resolve(model, model.label)
+
+    def _resolve(self, model: Model, name: str) -> ModelInfo:
+        locked = self._lock.terms(name, model.label) if self._lock and model._lockable else Terms()
+        info, self.endpoints[name] = model._resolve(locked)
+        return replace(info, id=name)
+
+    def _admit(self, models: Sequence[ModelInfo]) -> None:
+        for part in self._mount.components:
+            part.check(models, self.by_component[part.name])
+        self.picks.update({model.id: model for model in models})
+
+
+def _own(models: Sequence[object]) -> list[Model]:
+    return cast(list[Model], list(models))

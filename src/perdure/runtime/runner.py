@@ -16,7 +16,7 @@ import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Protocol, TypeVar, cast
+from typing import Protocol, TypeVar, cast
 
 from perdure.core import events as ev
 from perdure.core import machine
@@ -25,14 +25,14 @@ from perdure.core.component import Effect, Moment
 from perdure.core.event import Event, Record
 from perdure.core.log import HeadMoved, LogInfo
 from perdure.core.mount import Fold
-from perdure.core.request import ModelInfo
 from perdure.core.text import clean
 from perdure.core.thread import Thread
 from perdure.errors import StoreError
-from perdure.models.codec import Encoder
 from perdure.models.draft import Draft
 from perdure.runtime.caller import Caller, Flight
 from perdure.runtime.folds import Folds, catch_up, snapshot_if_useful
+from perdure.runtime.outbox import Encoded, Outbox
+from perdure.runtime.services import Services
 from perdure.store.contract import Lease, Standing, Store, now_ms, wake
 
 T = TypeVar("T")
@@ -86,11 +86,8 @@ class _Outcome:
 
 
 class Runner:
-    """Also the `Runtime` that the thread's effects are given."""
-
     def __init__(self, host: Host, audience: Audience, log: LogInfo, lease: Lease) -> None:
         self.log = log
-        self.logs = host.store
         self.committed = 0  # the head, as far as this runner knows
         self.inherited = math.inf  # the head when it took the thread, once that is known
         self.flight: Flight | None = None  # the conversation's latest request
@@ -100,12 +97,11 @@ class Runner:
         self._fold: Fold
         self._ahead = True  # the fold holds events that the log may not
         self._newest = 0  # the highest head that the store has announced
-        self._encoder = Encoder()
+        self._outbox = Outbox()
+        self._services = Services(host, self)
         self._jobs: dict[str, _Job] = {}
         self._outcomes: list[_Outcome] = []
-        self._side_calls: dict[str, tuple[Sequence[ModelInfo], asyncio.Future[Event]]] = {}
         self._broken: set[str] = set()  # follow-ups that raised
-        self._once: tuple[int, dict[str, asyncio.Future[Any]]] = (0, {})
         self._due_ms = now_ms()
         self._wake_ms = math.inf
         self._stop_ms = math.inf
@@ -121,6 +117,37 @@ class Runner:
     @property
     def in_turn(self) -> bool:
         return not self.committed or self._fold.thread.active is not None
+
+    @property
+    def thread(self) -> Thread:
+        """It may be ahead of the log."""
+        return self._fold.thread
+
+    @property
+    def parked(self) -> bool:
+        return bool(self.committed) and self.thread.status == "waiting"
+
+    def moment(self, now: int) -> Moment:
+        caller = self._host.caller
+        return Moment(
+            self.thread,
+            caller.limits,
+            caller.roster.main,
+            caller.roster.picks,
+            self._fold.mount.tools,
+            now,
+            [key for key, job in self._jobs.items() if not job.follow_up],
+            self._audience.admit,
+        )
+
+    async def record(self, events: Sequence[Event]) -> None:
+        saved = self._loop.create_future()
+        self._outcomes.append(_Outcome(events, saved=saved))
+        self.poke()
+        await saved
+
+    def abandon(self, key: str) -> None:
+        self._cancel(filter(None, [self._jobs.get(key)]))
 
     def poke(self) -> None:
         self._changed.set()
@@ -148,8 +175,7 @@ class Runner:
             raise
         finally:
             unwatch()
-            for made in self._once[1].values():
-                made.cancel()
+            self._services.close()
 
     # The loop
 
@@ -194,7 +220,7 @@ class Runner:
             emit(outcome.events)
             if outcome.job and self._jobs.get(outcome.job.key) is outcome.job:
                 del self._jobs[outcome.job.key]
-        moment = self._moment(now)
+        moment = self.moment(now)
         starting = [] if self._stopping else self._derive(moment, emit)
         if batch:
             owes_more = any(job.follow_up for job in starting) or self.following_up
@@ -206,17 +232,23 @@ class Runner:
         for job in starting:
             self._start(job)
         if batch:
-            self._answer_side_calls(batch)
+            self._services.committed(batch)
             self._audience.committed(batch)
 
     def _derive(self, moment: Moment, emit: Callable[[Sequence[Event]], None]) -> list[_Job]:
         """Emit the events that are owed, then the marks of the jobs to start, and return those."""
         for _ in range(MAX_ROUNDS):
-            owed = [*self._plan(moment)]
-            for call, (models, answer) in self._side_calls.items():
-                idle = machine.attempt_key(call) not in self._jobs and not answer.done()
-                if idle and call in moment.thread.side_calls:
-                    owed += machine.plan_side_call(moment, call, models)
+            planned = [*self._plan(moment)]
+            for call, models in self._services.awaited():
+                if machine.attempt_key(call) not in self._jobs:
+                    planned += machine.plan_side_call(moment, call, models)
+            derived = any(isinstance(item, Event) for item in planned)
+            owed = [
+                self._outbox.encode(moment.thread, item)
+                if isinstance(item, Attempt) and not derived
+                else item
+                for item in planned
+            ]
             if not (events := [item for item in owed if isinstance(item, Event)]):
                 break
             emit(events)
@@ -225,7 +257,7 @@ class Runner:
         self._wake_ms = math.inf
         jobs: list[_Job] = []
         for item in owed:
-            if isinstance(item, Attempt):
+            if isinstance(item, Encoded):
                 jobs.append(job := self._attempt_job(item))
                 emit([cast(Flight, job.flight).mark])
             elif isinstance(item, Effect):
@@ -245,18 +277,6 @@ class Runner:
             if moment.thread.active is None:
                 raise
             return self._failure(error)
-
-    def _moment(self, now: int) -> Moment:
-        caller = self._host.caller
-        return Moment(
-            self._fold.thread,
-            caller.limits,
-            caller.roster.main,
-            self._fold.mount.tools,
-            now,
-            [key for key, job in self._jobs.items() if not job.follow_up],
-            self._audience.admit,
-        )
 
     def _standing(self, owes_follow_up: bool) -> Standing:
         status = self._fold.thread.status
@@ -294,7 +314,7 @@ class Runner:
 
     async def _release(self) -> None:
         store = self._host.store
-        owed = {effect.key for effect in machine.follow_ups(self._fold, self._moment(now_ms()))}
+        owed = {effect.key for effect in machine.follow_ups(self._fold, self.moment(now_ms()))}
         standing = self._standing(bool(owed))
         if owed and owed <= self._broken and standing.status != "running":
             standing = Standing(standing.status, now_ms() + FOLLOW_UP_RETRY_MS)
@@ -306,7 +326,11 @@ class Runner:
 
     async def _sleep(self) -> None:
         until, thread = self._wake_ms, self._fold.thread
-        if thread.inbox and not thread.active and thread.inbox[-1].seq > self.inherited:
+        if (
+            thread.inbox
+            and (self.parked or not thread.active)
+            and thread.inbox[-1].seq > self.inherited
+        ):
             until = min(until, handover_ms := thread.inbox[-1].at_ms + HANDOVER_MS)
             if handover_ms <= now_ms() and not self._stopping:
                 self.stop()
@@ -337,19 +361,22 @@ class Runner:
         if effect.key in self._jobs or effect.key in self._broken:
             return []
         emit(effect.marks)
-        return [_Job(effect.key, partial(effect.run, self), lambda: effect.interrupted, follow_up)]
+        return [
+            _Job(
+                effect.key,
+                partial(effect.run, self._services),
+                lambda: effect.interrupted,
+                follow_up,
+            )
+        ]
 
-    def _attempt_job(self, attempt: Attempt) -> _Job:
-        thread, call = self._fold.thread, attempt.call
-        encoder = Encoder() if call else self._encoder
+    def _attempt_job(self, encoded: Encoded) -> _Job:
+        thread, call = self._fold.thread, encoded.attempt.call
         draft = Draft() if call else Draft(self._audience.drafted)
-        flight = Flight(self._host.caller, thread, attempt, encoder, draft)
+        flight = Flight(self._host.caller, thread, encoded, draft)
         follow_up = bool(call) and thread.side_calls[call].follow_up
-        run = partial(flight.run, self._thread)
+        run = partial(flight.run, lambda: self.thread)
         return _Job(machine.attempt_key(call), run, flight.interrupted, follow_up, flight)
-
-    def _thread(self) -> Thread:
-        return self._fold.thread
 
     def _start(self, job: _Job) -> None:
         self._jobs[job.key] = job
@@ -394,52 +421,3 @@ class Runner:
         notes = " ".join(getattr(error, "__notes__", ()))
         detail = f"{type(error).__name__}: {error}. {notes or 'Fix that code, then resume.'}"
         return [machine.fail(turn, "component_failed", clean(detail))]
-
-    def _answer_side_calls(self, batch: Sequence[Event]) -> None:
-        for event in batch if self._side_calls else ():
-            if isinstance(event, ev.ModelReplied | ev.SideCallAbandoned):
-                _, answer = self._side_calls.get(event.call, ((), None))
-                if answer and not answer.done():
-                    answer.set_result(event)
-
-    # What effects may do
-
-    async def record(self, *events: Event) -> None:
-        saved = self._loop.create_future()
-        self._outcomes.append(_Outcome(events, saved=saved))
-        self.poke()
-        await saved
-
-    def models(self, component: str) -> Sequence[ModelInfo]:
-        roster = self._host.caller.roster
-        return roster.by_component[component] or self._moment(0).usable_models() or roster.main
-
-    async def call_model(
-        self, opened: ev.SideCallOpened, models: Sequence[ModelInfo]
-    ) -> ev.ModelReplied | ev.SideCallAbandoned:
-        call, answer = opened.call, self._loop.create_future()
-        self._side_calls[call] = (models, answer)
-        try:
-            if call not in self._fold.thread.side_calls:
-                if recorded := await self.logs.find(self.log.id, ev.side_key(call)):
-                    return cast(ev.ModelReplied | ev.SideCallAbandoned, recorded.event)
-                await self.record(opened)
-            self.poke()
-            return cast(ev.ModelReplied | ev.SideCallAbandoned, await answer)
-        finally:
-            del self._side_calls[call]
-            self._cancel(filter(None, [self._jobs.get(machine.attempt_key(call))]))
-
-    async def once(self, name: str, make: Callable[[], Awaitable[T]]) -> T:
-        turn = self._fold.thread.open_turn().id
-        if self._once[0] != turn:
-            self._once = (turn, {})
-        made = self._once[1]
-        if name not in made or (made[name].done() and made[name].exception()):
-            made[name] = asyncio.ensure_future(make())
-        return cast(
-            T, made[name].result() if made[name].done() else await asyncio.shield(made[name])
-        )
-
-    async def finish_follow_ups(self, timeout_s: float) -> None:
-        await self._host.finish_follow_ups(self, timeout_s)

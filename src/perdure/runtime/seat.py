@@ -10,6 +10,8 @@ from perdure.core.event import Event
 from perdure.core.log import LogInfo
 from perdure.runtime.runner import Runner
 
+_OUTCOMES = (ev.TurnEnded, ev.TurnFailed, ev.TurnParked)
+
 
 @dataclass(eq=False, slots=True)
 class Waiter:
@@ -45,7 +47,7 @@ class Seat:
         self._wanted = max((other.turn for other in self.waiters), default=0)
 
     def committed(self, events: Sequence[Event]) -> None:
-        outcome = any(type(event) in (ev.TurnEnded, ev.TurnFailed) for event in events)
+        outcome = any(type(event) in _OUTCOMES for event in events)
         for waiter in self.waiters:
             if outcome or waiter.live:
                 waiter.changed.set()

@@ -13,6 +13,7 @@ from perdure.core import events as ev
 from perdure.core.event import Event, Record
 from perdure.core.log import KeyTaken, LogInfo
 from perdure.core.thread import Thread
+from perdure.core.usage import Usage
 from perdure.errors import InputError
 from perdure.models.draft import Channel
 from perdure.runtime.engine import POLL_S, Engine
@@ -37,6 +38,18 @@ class Piece:
 
     channel: Channel
     text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Parked:
+    """The turn, or one ahead of it, waits for a person."""
+
+    turn: int
+    usage: Usage
+    pending: list[ev.Asked]
+
+
+Outcome = Record | Parked
 
 
 async def post(store: Store, log: str, event: Event) -> int | None:
@@ -101,12 +114,17 @@ async def _resent(store: Store, log: LogInfo, message: ev.MessageReceived) -> Ti
     record = await store.find(log.id, message.key())
     if record is None or not isinstance(first := record.event, ev.MessageReceived):
         return None
-    if first.text != message.text or json.loads(first.context) != json.loads(message.context):
+    if _content(first) != _content(message):
         raise InputError(
             f"The message_id {message.id!r} was already used in thread {log.name!r} with a "
-            "different text or context. Give each new message an id of its own."
+            "different text, context or attachments. Give each new message an id of its own."
         )
     return await reopen(store, log, record.seq, first.id)
+
+
+def _content(message: ev.MessageReceived) -> object:
+    files = [file.original or file.digest for file in message.files]
+    return message.text, json.loads(message.context), files
 
 
 async def _continued(
@@ -125,7 +143,8 @@ async def _continued(
         else:
             unrun = seat.runner is None or turn <= seat.runner.inherited
             left = unrun and (begun or queued_too) and turn not in seat.own_turns
-        if left and message.text == sent.text and turn not in thread.cancelled:
+        same = _content(replace(message, context=sent.context)) == _content(sent)
+        if left and same and turn not in thread.cancelled:
             return await reopen(engine.store, log, turn, message.id)
     return None
 
@@ -135,12 +154,12 @@ async def cancel(engine: Engine, seat: Seat, turn: int) -> bool:
     await post(engine.store, seat.log.id, ev.CancelRequested(turn))
     await engine.start(seat)  # even for a turn that has just ended, to put its status right
     ended = await settled(engine, seat, Ticket(turn, "", ANY_EPOCH))
-    return cast(ev.TurnEnded, ended.event).status == "cancelled"
+    return isinstance(ended, Record) and cast(ev.TurnEnded, ended.event).status == "cancelled"
 
 
-async def settled(engine: Engine, seat: Seat, ticket: Ticket) -> Record:
+async def settled(engine: Engine, seat: Seat, ticket: Ticket) -> Outcome:
     async with contextlib.aclosing(watch(engine, seat, ticket, live=False)) as items:
-        return cast(Record, await anext(items))
+        return cast(Outcome, await anext(items))
 
 
 async def outcome(store: Store, log: str, ticket: Ticket) -> Record | None:
@@ -150,9 +169,23 @@ async def outcome(store: Store, log: str, ticket: Ticket) -> Record | None:
     return await store.find(log, ev.failure_key(ticket.turn, ticket.epoch)) or ended
 
 
+async def _parked(engine: Engine, seat: Seat) -> Parked | None:
+    """The runner's fold and the catalogue may lag behind an answer, so the log decides."""
+    log: LogInfo | None = seat.log
+    if seat.runner is None:
+        log = await engine.store.find_log(seat.log.kind, seat.log.owner, seat.log.name)
+    if not (seat.runner.parked if seat.runner else log and log.status == "waiting"):
+        return None
+    thread = await peek(engine, seat.log)
+    turn = thread.turn
+    return (
+        Parked(turn.id, turn.usage, turn.pending()) if turn and thread.status == "waiting" else None
+    )
+
+
 async def watch(
     engine: Engine, seat: Seat, ticket: Ticket, *, live: bool
-) -> AsyncGenerator[Record | Piece]:
+) -> AsyncGenerator[Outcome | Piece]:
     """Run a turn, or follow it elsewhere. The last item is its outcome.
 
     With `live`, the records since its message come first, with the reply's pieces between them. A
@@ -166,8 +199,10 @@ async def watch(
         while True:
             waiter.changed.clear()
             runner = seat.runner
-            if not (live and runner and runner.committed == position):
-                last = await outcome(store, log, ticket)
+            if not (live and runner and runner.committed == position and not runner.parked):
+                # In this order, as a later turn may be the one that is parked.
+                parked = await _parked(engine, seat)
+                last: Outcome | None = await outcome(store, log, ticket) or parked
                 if live:
                     async with contextlib.aclosing(store.scan(log, position)) as records:
                         async for record in records:

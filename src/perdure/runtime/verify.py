@@ -35,7 +35,7 @@ async def verify(store: Store, on_log: Callable[[int, int], None] = lambda *_: N
 
 
 async def _verify_log(store: Store, log: LogInfo, report: Report) -> None:
-    replay = Replay()
+    replay = Replay(store)
     async for record in store.scan(log.id):
         report.events += 1
         key = None if isinstance(record.event, Unknown) else record.event.key()
@@ -43,13 +43,13 @@ async def _verify_log(store: Store, log: LogInfo, report: Report) -> None:
             report.faults.append(f"{_named(log)}: position {record.seq} is not under its key")
         if log.kind != THREAD:
             continue
-        verdict = replay.apply(record)
+        verdict = await replay.apply(record)
         report.requests += verdict == "same"
         if verdict == "different":
             report.faults.append(
                 f"{_named(log)}: the request at position {record.seq} does not match its hash"
             )
-        if record.seq == log.head and replay.thread.active and log.due_ms is None:
+        if record.seq == log.head and replay.thread.status == "running" and log.due_ms is None:
             report.faults.append(f"{_named(log)} has an open turn that the catalogue does not list")
 
 

@@ -15,7 +15,7 @@ from perdure.core.usage import Prices, Usage
 from perdure.models.draft import Draft
 from perdure.models.endpoint import Endpoint
 from perdure.models.failures import classify
-from perdure.models.model import Model
+from perdure.models.model import Model, Terms
 from perdure.models.pool import Pool
 
 _SIDE_ANSWERS = {"summary": "Goal: (a scripted summary)", "extraction": '{"memories": []}'}
@@ -69,7 +69,9 @@ class Request:
     @property
     def text(self) -> str:
         """The text of all the messages, instructions included."""
-        return "\n".join(str(message["content"] or "") for message in self.messages)
+        contents = [message["content"] or "" for message in self.messages]
+        parts = [part for c in contents for part in (c if isinstance(c, list) else [{"text": c}])]
+        return "\n".join(part["text"] for part in parts if "text" in part)
 
 
 Step = str | Call | Sequence[Call] | Say | Fail
@@ -85,6 +87,8 @@ class ScriptedModel(Model):
     default with a placeholder and with no memories. `requests` collects all that was asked.
     """
 
+    _lockable = False
+
     def __init__(
         self,
         script: Script,
@@ -96,9 +100,11 @@ class ScriptedModel(Model):
         prices: Prices | None = None,
     ) -> None:
         super().__init__(
-            f"openai-chat:{name}", context_window=context_window, max_output=max_output
+            f"openai-chat:{name}",
+            context_window=context_window,
+            max_output=max_output,
+            prices=prices,
         )
-        self._prices = prices
         self._endpoint = _ScriptedEndpoint(self.label, script, side)
         self.requests = self._endpoint.requests
 
@@ -106,8 +112,8 @@ class ScriptedModel(Model):
     def label(self) -> str:
         return f"scripted:{self._name}"
 
-    def _connect(self) -> tuple[ModelInfo, Endpoint]:
-        return self._info("scripted", self._window, self._prices), self._endpoint
+    def _connect(self, terms: Terms) -> tuple[ModelInfo, Endpoint]:
+        return self._info("scripted", "", terms), self._endpoint
 
 
 class _ScriptedEndpoint(Endpoint):

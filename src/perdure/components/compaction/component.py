@@ -84,9 +84,9 @@ class Compaction(Component[_State]):
         for model in (*models, *own) if self._enabled else ():
             if model.window is None:
                 raise ConfigError(
-                    f"The context window of {model.id} is not known. Check the model's name, or "
-                    "pass Model(..., context_window=...) (--context-window on the command line), "
-                    "or mount Compaction(enabled=False)."
+                    f"The context window of {model.id} is not known. Check the model's name and "
+                    "that its key is set, or pass Model(..., context_window=...) (--context-window "
+                    "on the command line), or mount Compaction(enabled=False)."
                 )
             if model in models and model.reserve >= self._threshold * model.window:
                 raise ConfigError(
@@ -192,7 +192,11 @@ def _clipped(entries: Sequence[Entry], limit: int, reason: str) -> list[Event]:
         return []
     stubs = tuple(clip(entry.text, limit, length=entry.length) for entry in long)
     sources = tuple(Source(entry.id, entry.id) for entry in long)
-    return [ev.EntriesReplaced(reason, tuple(e.id for e in long), stubs, sources=sources)]
+    return [
+        ev.EntriesReplaced(
+            reason, tuple(e.id for e in long), stubs, keep_files=True, sources=sources
+        )
+    ]
 
 
 def _clip_to_fit(entries: Sequence[Entry], tokens: int) -> list[Event]:

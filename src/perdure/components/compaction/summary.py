@@ -34,6 +34,10 @@ class NoSummary(Exception):
 
 
 def transcribe(entry: Entry) -> str:
+    return "\n".join([_spoken(entry), *(f"[File {file.name!r}]" for file in entry.files)])
+
+
+def _spoken(entry: Entry) -> str:
     if entry.answers:
         return f"Result of {entry.answers.name}: {entry.text}"
     speaker = "Note" if entry.kind == "note" else entry.role.capitalize()

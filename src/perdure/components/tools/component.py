@@ -22,10 +22,12 @@ from perdure.components.tools.signature import BadArguments, ToolContext
 from perdure.core import events as ev
 from perdure.core.component import Component, Effect, Moment, Runtime, Work
 from perdure.core.event import Event, Record, stored
-from perdure.core.request import ToolCall
+from perdure.core.request import File, ToolCall
 from perdure.core.text import clip
 from perdure.core.thread import Thread, Turn
-from perdure.errors import ConfigError
+from perdure.errors import ConfigError, InputError
+from perdure.models.attachments import Attachment, prepare
+from perdure.runtime.workers import in_thread
 
 INLINE_CHARS = 64_000  # a longer result is stored as an object, and a clip of it stays inline
 MAX_RESULT_CHARS = 256_000_000
@@ -140,13 +142,24 @@ class Tools(Component[_State]):
             text = "Not run: earlier calls of this tool timed out and are still running."
             return [await _returned(runtime, mark, text, error=True)]
         try:
-            text, failed = await tool.invoke(args, kwargs, _idempotency_key(runtime, mark)), False
+            text, attachments = await tool.invoke(args, kwargs, _idempotency_key(runtime, mark))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if being_stopped(error):
                 raise
             logger.debug("The tool %s raised", call.name, exc_info=error)
-            text, failed = describe(error), True
-        return [await _returned(runtime, mark, text, error=failed)]
+            return [await _returned(runtime, mark, describe(error), error=True)]
+        try:
+            files = await self._stored(attachments, runtime) if attachments else ()
+        except InputError as error:
+            text = f"The tool ran, but a file that it returned cannot be used. {error}\n{text}"
+            return [await _returned(runtime, mark, text, error=True)]
+        return [await _returned(runtime, mark, text, error=False, files=files)]
+
+    async def _stored(
+        self, attachments: Sequence[Attachment], runtime: Runtime
+    ) -> tuple[File, ...]:
+        model = runtime.models(self.name)[0]
+        return await (await in_thread(lambda: prepare(attachments, model))).store(runtime.logs)
 
     async def _context(self, runtime: Runtime, turn: Turn, mark: ToolStarted) -> ToolContext:
         log, deps = runtime.log, self._deps
@@ -192,15 +205,17 @@ async def _take_slot(tool: FunctionTool, mark: ToolStarted, runtime: Runtime) ->
     return True
 
 
-async def _returned(runtime: Runtime, mark: ToolStarted, text: str, *, error: bool) -> Event:
+async def _returned(
+    runtime: Runtime, mark: ToolStarted, text: str, *, error: bool, files: tuple[File, ...] = ()
+) -> Event:
     if len(text) > MAX_RESULT_CHARS:
         limit = f"{len(text):,} characters, and the limit is {MAX_RESULT_CHARS:,}"
         text, error = f"The tool ran, but its result was dropped: it has {limit}.", True
     if error:
         text = f"Error: {text}"
     if len(text) <= INLINE_CHARS:
-        return ev.ToolReturned(mark.reply, mark.index, error, text=text)
+        return ev.ToolReturned(mark.reply, mark.index, error, text=text, files=files)
     whole = await runtime.logs.put_object(text.encode())
     return ev.ToolReturned(
-        mark.reply, mark.index, error, len(text), clip(text, INLINE_CHARS), whole
+        mark.reply, mark.index, error, len(text), clip(text, INLINE_CHARS), whole, files
     )

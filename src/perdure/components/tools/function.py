@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar, get_args, overload
 
-from perdure.components.tools.results import ToolError, render
+from perdure.components.tools.results import Result, ToolError, render
 from perdure.components.tools.signature import Signature, layers
 from perdure.components.tools.slots import Slots
 from perdure.core.component import OnCrash
@@ -110,7 +110,7 @@ class FunctionTool:
         self._function = function
         self._is_async = _is_async(function)
 
-    async def invoke(self, args: list[Any], kwargs: dict[str, Any], key: str) -> str:
+    async def invoke(self, args: list[Any], kwargs: dict[str, Any], key: str) -> Result:
         """Call the function, and render its result. Its slot is released when it really ends."""
         call = functools.partial(self._function, *args, **kwargs)
         deadline = asyncio.timeout(self.timeout_s)
@@ -126,14 +126,14 @@ class FunctionTool:
             "It may or may not have taken effect."
         )
 
-    async def _await(self, call: Callable[[], Any]) -> str:
+    async def _await(self, call: Callable[[], Any]) -> Result:
         try:
             return render(await call())
         finally:
             if self.slots:
                 self.slots.release()
 
-    async def _in_thread(self, call: Callable[[], Any], key: str) -> str:
+    async def _in_thread(self, call: Callable[[], Any], key: str) -> Result:
         slots, running = self.slots, _RUNNING.setdefault(key, threading.Lock())
         ended: list[str] = []  # the thread and this task: the slot is held until both have
 
@@ -151,7 +151,7 @@ class FunctionTool:
         try:
             value = await in_thread(run, lambda: end("thread"))
             # A sync decorator around an async function hands back a coroutine.
-            return value if isinstance(value, str) else render(await value)
+            return value if isinstance(value, Result) else render(await value)
         finally:
             if slots and not ended:
                 slots.overdue.add(run)

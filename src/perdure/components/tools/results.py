@@ -1,16 +1,43 @@
 """From whatever a tool returns or raises to text for the model."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from perdure.core.text import clean, clean_json
+from perdure.models.attachments import Attachment, sniff
+from perdure.models.providers import IMAGES
 
 
 class ToolError(Exception):
     """Raise it in a tool to tell the model what went wrong, in exactly these words."""
 
 
-def render(value: Any) -> str:
+class Result(NamedTuple):
+    text: str
+    attachments: tuple[Attachment, ...] = ()
+
+
+def render(value: Any) -> Result:
+    """Files may be returned alone, or in a list beside other values."""
+    if isinstance(value, str):
+        return Result(_text(value))
+    items = value if isinstance(value, list | tuple) else [value]
+    files = [_as_attachment(item) for item in items]
+    if not any(files):
+        return Result(_text(value))
+    rest = [_text(item) for item, file in zip(items, files, strict=True) if not file]
+    return Result("\n".join(rest), tuple(filter(None, files)))
+
+
+def _as_attachment(value: Any) -> Attachment | None:
+    if hasattr(type(value), "_repr_png_"):  # Pillow's images, and whatever Jupyter can draw
+        value = value._repr_png_()
+    if isinstance(value, bytes | bytearray) and value and sniff(bytes(value[:300])) in IMAGES:
+        return Attachment(bytes(value), name="image")
+    return value if isinstance(value, Attachment) else None
+
+
+def _text(value: Any) -> str:
     """Text stays as it is, and the rest becomes JSON. Raises ToolError if there is no such form."""
     if isinstance(value, str):
         return clean(str.__str__(value))

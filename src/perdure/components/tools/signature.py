@@ -10,12 +10,9 @@ from typing import Annotated, Any, get_args, get_type_hints
 
 from perdure.core.text import clean
 from perdure.errors import ConfigError
+from perdure.models.schemas import untitled
 
 MAX_ERRORS = 10
-
-_NESTED = ("items", "additionalProperties", "not", "propertyNames", "contains")
-_LISTED = ("anyOf", "oneOf", "allOf", "prefixItems")
-_NAMED = ("properties", "$defs", "patternProperties")
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,7 +71,7 @@ class Signature:
             if default is not ... and not isinstance(default, FieldInfo):
                 self._defaulted[key] = default
         self._model, schema = _build(name, fields, self._names)
-        self.parameters = json.dumps(_untitled(schema), separators=(",", ":"))
+        self.parameters = json.dumps(untitled(schema), separators=(",", ":"))
 
     def bind(self, arguments: str, context: ToolContext | None) -> tuple[list[Any], dict[str, Any]]:
         """Validate a call's arguments, and arrange them for the function."""
@@ -156,21 +153,6 @@ def _build(tool: str, fields: dict[str, Any], names: dict[str, str]) -> tuple[An
                     f"pass the object as deps and take a ToolContext. ({str(error).split('. ')[0]})"
                 ) from None
         raise
-
-
-def _untitled(schema: Any) -> Any:
-    """Drop the titles that pydantic makes from names. They cost tokens and say nothing."""
-    if not isinstance(schema, dict):
-        return schema
-    result = {key: value for key, value in schema.items() if key != "title"}
-    for key, value in result.items():
-        if key in _NESTED:
-            result[key] = _untitled(value)
-        elif key in _LISTED:
-            result[key] = [_untitled(item) for item in value]
-        elif key in _NAMED:
-            result[key] = {name: _untitled(item) for name, item in value.items()}
-    return result
 
 
 def _describe(error: Any) -> str:

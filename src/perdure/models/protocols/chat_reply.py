@@ -1,82 +1,15 @@
-"""OpenAI's Chat Completions protocol, as OpenAI and the servers that follow it speak it."""
+"""Reading a Chat Completions stream, with the quirks of the servers that speak it."""
 
 import json
 from dataclasses import dataclass, field
 from typing import Any
 
-from msgspec import Raw
-from msgspec.json import encode
-
-from perdure.core.request import Completion, Entry, Failure, Request, Settings, ToolCall
+from perdure.core.request import Completion, Failure, ToolCall
 from perdure.core.text import clean
 from perdure.core.usage import Usage
-from perdure.models.codec import Codec, Decoder, wire_id, wire_name
+from perdure.models.codec import Decoder, Json, Part, pack
 from perdure.models.draft import Draft
 from perdure.models.failures import FILTERED
-
-
-class ChatCodec(Codec):
-    version = 1
-
-    def path(self, settings: Settings) -> str:
-        return "/chat/completions"
-
-    def credentials(self, api_key: str) -> dict[str, str]:
-        return {"authorization": f"Bearer {api_key}"}
-
-    def opening(self, request: Request) -> bytes:
-        settings = request.settings
-        body: dict[str, Any] = {"model": settings.name, "stream": True}
-        body["stream_options"] = {"include_usage": True}
-        if request.max_output is not None:
-            # OpenAI's reasoning models refuse the older name, and many servers know no other.
-            limit = "max_completion_tokens" if settings.provider == "openai" else "max_tokens"
-            body[limit] = request.max_output
-        if settings.temperature is not None:
-            body["temperature"] = settings.temperature
-        if request.tools:
-            body["tools"] = [
-                {
-                    "type": "function",
-                    "function": {
-                        "name": tool.name,
-                        "description": tool.description,
-                        "parameters": Raw(tool.parameters),
-                    },
-                }
-                for tool in request.tools
-            ]
-        if request.schema:
-            schema = {"name": "answer", "strict": True, "schema": Raw(request.schema)}
-            body["response_format"] = {"type": "json_schema", "json_schema": schema}
-        body |= settings.extra_body or {}
-        body = {
-            key: value for key, value in body.items() if value is not None and key != "messages"
-        }
-        system = [{"role": "system", "content": request.instructions}]
-        return encode(body | {"messages": system if request.instructions else []})[:-2]
-
-    def piece(self, request: Request, entry: Entry, previous: Entry | None) -> bytes:
-        message: dict[str, Any] = {"role": entry.role, "content": entry.text}
-        if entry.answers:
-            message["tool_call_id"] = wire_id(entry.answers.id)
-        if entry.calls:
-            message["content"] = entry.text or None
-            message["tool_calls"] = [
-                {
-                    "id": wire_id(call.id),
-                    "type": "function",
-                    "function": {"name": wire_name(call.name), "arguments": call.arguments},
-                }
-                for call in entry.calls
-            ]
-        return (b"," if previous or request.instructions else b"") + encode(message)
-
-    def closing(self, request: Request) -> bytes:
-        return b"]}"
-
-    def decoder(self, draft: Draft) -> Decoder:
-        return ChatDecoder(draft)
 
 
 @dataclass(slots=True)
@@ -84,6 +17,7 @@ class _Call:
     id: str = ""
     name: str = ""
     fragments: list[str] = field(default_factory=list)
+    extra: Json = field(default_factory=dict)
 
     def is_whole(self) -> bool:
         if not (self.fragments and self.fragments[-1].rstrip().endswith("}")):
@@ -102,6 +36,8 @@ class ChatDecoder(Decoder):
         self._by_index: dict[Any, _Call] = {}
         self._by_id: dict[str, _Call] = {}
         self._finish_reason = ""
+        self._reasoning_field = ""
+        self._details: list[tuple[Json, dict[str, list[str]]]] = []
         self._usage: Usage | None = None
 
     def feed(self, event: Any) -> None:
@@ -120,8 +56,9 @@ class ChatDecoder(Decoder):
         # Snowflake sends no finish reason, and other servers send no [DONE].
         if self._finish_reason == "error" or not (self._finish_reason or self.done):
             return None
+        text = self.draft.joined("text")
         return Completion(
-            self.draft.joined("text"),
+            text,
             self.draft.joined("reasoning"),
             tuple(
                 ToolCall(clean(call.id), clean(call.name), clean("".join(call.fragments)))
@@ -129,18 +66,59 @@ class ChatDecoder(Decoder):
             ),
             self._finish_reason in ("length", "model_length"),
             self._usage,
+            self._native(len(text)),
+            bound=any(str(item.get("format")).startswith("anthropic") for item, _ in self._details),
         )
 
+    def _native(self, chars: int) -> str:
+        reasoning = self.draft.joined("reasoning")
+        fields: Json = {self._reasoning_field: reasoning} if self._reasoning_field else {}
+        if self._details:
+            joined = [
+                item | {k: "".join(v) for k, v in texts.items()} for item, texts in self._details
+            ]
+            # Claude's thinking cannot go back without its signature.
+            whole = all(
+                item.get("signature") or item.get("data")
+                for item in joined
+                if str(item.get("format")).startswith("anthropic")
+            )
+            fields = {"reasoning_details": joined} if whole else {}
+        if not (fields or any(call.extra for call in self._calls)):
+            return ""
+        calls = (Part(call.extra, call=index) for index, call in enumerate(self._calls))
+        return pack([Part(fields, chars), *calls])
+
+    def _read_detail(self, detail: Json) -> None:
+        """OpenRouter streams each block of reasoning as fragments of one type and index."""
+        last = self._details[-1][0] if self._details else {}
+        same = all(last.get(key) == detail.get(key) for key in ("type", "index"))
+        if (
+            not (last and same)
+            or "data" in detail
+            or (last.get("signature") and detail.get("text"))
+        ):
+            self._details.append(({}, {}))
+        item, texts = self._details[-1]
+        for key, value in detail.items():
+            if key in ("text", "summary"):
+                texts.setdefault(key, []).append(value or "")
+            elif value not in (None, ""):
+                item[key] = value
+
     def _read_delta(self, delta: Any) -> None:
-        reasoning = delta.get("reasoning_content") or delta.get("reasoning")
-        details = () if reasoning else delta.get("reasoning_details") or ()
-        for thought in (reasoning, *(detail.get("text") for detail in details)):
-            if thought:
-                self.draft.add("reasoning", thought)
+        name = "reasoning_content" if delta.get("reasoning_content") else "reasoning"
+        if reasoning := delta.get(name):
+            self._reasoning_field = name
+            self.draft.add("reasoning", reasoning)
+        for detail in delta.get("reasoning_details") or ():
+            self._read_detail(detail)
+            self.draft.add("reasoning", "" if reasoning else detail.get("text") or "")
         content = delta.get("content") or delta.get("refusal")
         if isinstance(content, list):  # Mistral
             for part in content:
                 for thought in part.get("thinking") or ():
+                    self._reasoning_field = "thinking"
                     self.draft.add("reasoning", thought.get("text") or "")
                 self.draft.add("text", part.get("text") or "")
         elif content:
@@ -161,6 +139,8 @@ class ChatDecoder(Decoder):
         if call is None:
             self._calls.append(call := _Call())
         call.id, call.name = call.id or call_id, call.name or name
+        if extra := fragment.get("extra_content"):  # Gemini's signature, on its compatible API
+            call.extra = {"extra_content": extra}
         if arguments:
             call.fragments.append(arguments)
         self._by_index[index] = self._by_id[call.id] = call
@@ -199,6 +179,3 @@ def _read_usage(usage: Any) -> Usage:
         cache_write_tokens=int(prompt.get("cache_write_tokens") or 0),
         reasoning_tokens=int(completion.get("reasoning_tokens") or 0),
     )
-
-
-CODEC = ChatCodec()

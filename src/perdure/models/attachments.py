@@ -1,0 +1,153 @@
+"""Files on their way into a thread: read, recognised and sized, before anything is stored."""
+
+import hashlib
+import mimetypes
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from perdure.core.log import Logs
+from perdure.core.request import File, ModelInfo
+from perdure.core.text import clean, clip, estimate_tokens
+from perdure.errors import InputError
+from perdure.models import images
+from perdure.models.providers import IMAGES
+
+MAX_BYTES = 100 * 2**20
+MAX_NAME_CHARS = 255
+TEXT_SHARE = 0.4  # of the window, for the text files of one message
+
+K = TypeVar("K")
+
+
+class Attachment:
+    """A file for the model, from a path or from bytes. Its type is read from its content."""
+
+    def __init__(self, source: str | os.PathLike[str] | bytes, *, name: str | None = None) -> None:
+        if not isinstance(source, str | os.PathLike | bytes | bytearray):
+            kind = type(source).__name__
+            raise InputError(f"An attachment is a path, bytes or an Attachment, not {kind}.")
+        self._source = bytes(source) if isinstance(source, bytes | bytearray) else Path(source)
+        own = self._source.name if isinstance(self._source, Path) else "attachment"
+        self.name = clean(name or own)[-MAX_NAME_CHARS:]
+
+    def __repr__(self) -> str:
+        return f"Attachment({self.name!r})"
+
+    def _read(self) -> bytes:
+        data = self._source
+        if isinstance(data, Path):
+            try:
+                with data.expanduser().open("rb") as file:
+                    data = file.read(MAX_BYTES + 1)
+            except (OSError, ValueError, RuntimeError) as error:
+                raise InputError(
+                    f"Cannot read the attachment {str(self._source)[:300]!r} "
+                    f"({getattr(error, 'strerror', error)}). Give the path of a file, or its bytes."
+                ) from None
+        if not 0 < len(data) <= MAX_BYTES:
+            problem = f"larger than {MAX_BYTES >> 20} MB" if data else "empty"
+            raise InputError(f"The attachment {self.name!r} is {problem}. Attach another file.")
+        return data
+
+
+class Prepared(NamedTuple):
+    files: tuple[File, ...]
+    objects: list[bytes]
+
+    async def store(self, logs: Logs) -> tuple[File, ...]:
+        for data in self.objects:
+            await logs.put_object(data)
+        return self.files
+
+
+def sniff(data: bytes) -> str:
+    import filetype
+
+    return filetype.guess_mime(data) or ""
+
+
+def prepare(attachments: Sequence[Attachment], model: ModelInfo) -> Prepared:
+    """Blocks. An image that was scaled, or a text that was clipped, keeps its original too."""
+    files: list[File] = []
+    objects: dict[str, bytes] = {}
+    text_tokens = int((model.window or 2**30) * TEXT_SHARE) // max(1, len(attachments))
+    for attachment in attachments:
+        name, data = attachment.name, attachment._read()
+        media_type, text = _recognise(name, data)
+        shown, width, height, tokens = data, 0, 0, 0
+        if text is not None:
+            if (tokens := estimate_tokens(text) + 1) > text_tokens:
+                text = clip(text, len(text) * text_tokens // tokens)
+                shown, tokens = text.encode(), estimate_tokens(text)
+        elif media_type.startswith("image/"):
+            shown, media_type, width, height = images.fit(name, data, media_type, model.settings)
+        digest, original = (hashlib.sha256(part).hexdigest() for part in (shown, data))
+        objects |= {digest: shown, original: data}
+        kept = "" if original == digest else original
+        files.append(File(digest, media_type, name, len(shown), width, height, tokens, kept))
+    return Prepared(tuple(files), list(objects.values()))
+
+
+def _recognise(name: str, data: bytes) -> tuple[str, str | None]:
+    """The media type, and the text if it is one."""
+    named, found = mimetypes.guess_type(name)[0] or "", sniff(data)
+    if found != "application/pdf" and b"\0" not in data:
+        try:
+            text = data.decode("utf-8-sig")
+        except UnicodeDecodeError:
+            pass
+        else:
+            if named not in (*IMAGES, "application/pdf"):
+                return named or "text/plain", text
+    if found and not named.startswith("text/"):
+        return found.replace("/x-wav", "/wav").replace("/x-flac", "/flac"), None
+    if named.startswith("text/"):
+        raise InputError(f"The attachment {name!r} is not UTF-8 text. Save it as UTF-8.")
+    if named in (*IMAGES, "application/pdf"):
+        raise InputError(f"The attachment {name!r} is not what its name says. Check the file.")
+    return "application/octet-stream", None
+
+
+def excess(files: Mapping[K, File], model: ModelInfo) -> list[K]:
+    """Those of a request's files, given oldest first, that its provider has no room for."""
+    limits, over = model.media, []
+    count = size = edge = 0
+    for key, file in reversed(list(files.items())):
+        if file.hidden or file.text_tokens or not model.settings.takes(file):
+            continue
+        is_image, encoded = file.media_type.startswith("image/"), (file.size + 2) // 3 * 4
+        widest = max(edge, file.width, file.height)
+        fits = size + encoded <= limits.max_bytes and not (
+            is_image
+            and (
+                count >= limits.max_images
+                or encoded > limits.max_image_bytes
+                or widest > (limits.max_edge if count < limits.many else limits.max_edge_of_many)
+            )
+        )
+        if fits:
+            count, size, edge = count + is_image, size + encoded, widest
+        else:
+            over.append(key)
+    return over
+
+
+def require_sendable(files: Sequence[File], model: ModelInfo) -> None:
+    for file in files:
+        if not model.settings.takes(file):
+            takes = ", ".join(["text", *model.settings.accepts])
+            raise InputError(
+                f"{model.id} cannot take {file.name!r}, which is {file.media_type}. It takes: "
+                f"{takes}. Convert the file, pick another model, or pass Model(..., accepts=[...])."
+            )
+    if over := excess(dict(enumerate(files)), model):
+        limits, file = model.media, files[over[0]]
+        unscaled = file.width and not images.is_modest(file.size, file.width, file.height)
+        raise InputError(
+            f"{file.name!r} does not fit in a request to {model.id}, which allows "
+            f"{limits.max_bytes * 3 // 4 / 1e6:.0f} MB of files and {limits.max_images} images of "
+            f"up to {limits.max_edge:,} pixels a side. "
+            + (images.NO_PILLOW if unscaled else "Attach fewer or smaller files.")
+        )

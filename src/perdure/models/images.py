@@ -1,0 +1,74 @@
+"""Bringing an image to a size and a format that every provider takes, so that a thread can move."""
+
+import io
+import struct
+import warnings
+from importlib.util import find_spec
+from typing import NamedTuple
+
+from perdure.core.request import Settings
+from perdure.errors import InputError
+from perdure.models.providers import IMAGES
+
+MAX_EDGE = 2000
+MAX_BYTES = 2_900_000  # under 4 MB as base64
+NO_PILLOW = 'To have images scaled, run `pip install ".[documents]"` in your clone of Perdure.'
+
+
+class Picture(NamedTuple):
+    data: bytes
+    media_type: str
+    width: int
+    height: int
+
+
+def is_modest(size: int, width: int, height: int) -> bool:
+    return size <= MAX_BYTES and max(width, height) <= MAX_EDGE
+
+
+def fit(name: str, data: bytes, media_type: str, settings: Settings) -> Picture:
+    """Without Pillow, and for a format that it lacks, the image stays as it is."""
+    import imagesize
+
+    try:
+        if find_spec("PIL") and (picture := _with_pillow(data, media_type, settings)):
+            return picture
+        width, height = imagesize.get(io.BytesIO(data))
+    except (OSError, ValueError, SyntaxError, struct.error, Warning) as error:
+        raise InputError(f"The image {name!r} cannot be read ({error}). Check the file.") from None
+    return Picture(data, media_type, max(0, width), max(0, height))
+
+
+def _with_pillow(data: bytes, media_type: str, settings: Settings) -> Picture | None:
+    from PIL import Image, ImageOps, UnidentifiedImageError
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image: Image.Image = Image.open(io.BytesIO(data))
+    except Image.DecompressionBombError:
+        raise ValueError("it has too many pixels") from None
+    except UnidentifiedImageError:
+        if media_type in IMAGES:
+            raise ValueError("it is damaged") from None
+        return None
+    taken = media_type in IMAGES and media_type.startswith(settings.accepts)
+    if taken and is_modest(len(data), *image.size) and not getattr(image, "is_animated", False):
+        image.load()  # a truncated file would be refused by the provider, on every turn
+        return Picture(data, media_type, *image.size)
+    image.draft("RGB", (MAX_EDGE, MAX_EDGE))
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # converting would clip it to white
+        image = image.point(lambda value: value / 256)
+    image = image.convert("RGBA" if image.has_transparency_data else "RGB")
+    image.thumbnail((MAX_EDGE, MAX_EDGE), Image.Resampling.LANCZOS)
+    if media_type != "image/jpeg":  # text and line art suffer in JPEG
+        image.save(encoded := io.BytesIO(), "PNG")
+        if encoded.tell() <= MAX_BYTES:
+            return Picture(encoded.getvalue(), "image/png", *image.size)
+    flat = Image.new("RGB", image.size, "white")
+    flat.paste(image, mask=image if image.mode == "RGBA" else None)
+    for quality in (88, 70, 40):
+        flat.save(encoded := io.BytesIO(), "JPEG", quality=quality)
+        if encoded.tell() <= MAX_BYTES:
+            break
+    return Picture(encoded.getvalue(), "image/jpeg", *flat.size)

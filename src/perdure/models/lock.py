@@ -1,0 +1,55 @@
+"""`models.lock.json`: windows, prices and settings that do not change with the catalogue."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+from msgspec import Struct
+
+from perdure.errors import ConfigError
+from perdure.models.model import Terms
+
+NAME = "models.lock.json"
+
+
+class _File(Struct):
+    version: Literal[1]
+    models: dict[str, Terms]
+
+
+class Lock:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            text = path.read_text(encoding="utf-8-sig")
+            self.models = msgspec.json.decode(text, type=_File).models
+        except (OSError, ValueError) as error:
+            raise ConfigError(
+                f"{path} cannot be read: {error}. Correct it, or delete it and run "
+                "`perdure models lock`."
+            ) from None
+
+    def terms(self, model_id: str, label: str) -> Terms:
+        if (terms := self.models.get(model_id, self.models.get(label))) is None:
+            raise ConfigError(
+                f"{label} is not in {self.path}. Add it: `perdure models lock {label}`."
+            )
+        return terms
+
+
+def find() -> Path | None:
+    """The nearest lock file, in the working folder or above it."""
+    here = Path.cwd()
+    return next(filter(os.path.isfile, (folder / NAME for folder in (here, *here.parents))), None)
+
+
+def write(path: Path, models: Mapping[str, Terms]) -> None:
+    encoded = msgspec.json.encode(_File(1, dict(sorted(models.items()))))
+    partial = path.with_suffix(".partial")
+    try:
+        partial.write_bytes(msgspec.json.format(encoded) + b"\n")
+        partial.replace(path)
+    except OSError as error:
+        raise ConfigError(f"Cannot write {path} ({error.strerror}). Check the folder.") from None

@@ -1,0 +1,1 @@
+"""One codec per protocol: requests to bytes, and streams to replies."""

@@ -1,0 +1,269 @@
+"""Anthropic's Messages protocol, with thinking and prompt caching.
+
+One cache breakpoint follows the instructions, and one moves with the last block. To keep the bytes
+before it unchanged, each piece leaves its last block open, for what follows to close.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from msgspec import Raw
+from msgspec.json import encode
+
+from perdure.core.request import Completion, Entry, Failure, Request, Settings, ToolCall
+from perdure.core.text import clean
+from perdure.core.usage import Usage
+from perdure.models import codec, schemas
+from perdure.models.codec import Codec, Decoder, Json, Media, Objects, Part
+from perdure.models.draft import Draft
+from perdure.models.failures import FILTERED
+
+_CACHED = {"cache_control": {"type": "ephemeral"}}
+_END_OF_MESSAGE = b"}]}"
+# Up to 4.5, thinking takes a budget. Later models choose for themselves, guided by an effort.
+_BUDGETED = re.compile(r"claude-(3|[a-z]+-4(-[015])?(-\d{8}|-latest)?$)")
+_BUDGETS = {
+    "minimal": 1024,
+    "low": 2048,
+    "medium": 4096,
+    "high": 16384,
+    "xhigh": 32768,
+    "max": 63000,
+}
+_MIN_BUDGET = 1024
+_THOUGHTS = ("thinking", "redacted_thinking")
+_CUT_OFF = ("max_tokens", "model_context_window_exceeded")
+
+
+class AnthropicCodec(Codec):
+    version = 1
+
+    def path(self, settings: Settings) -> str:
+        return "/messages"
+
+    def headers(self, settings: Settings, api_key: str) -> dict[str, str]:
+        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": api_key} if api_key else {})
+
+    def opening(self, request: Request) -> bytes:
+        body = _settings(request)
+        body.pop("thinking", None)  # it may differ from step to step, so it is in the closing
+        return codec.open_list(body, "messages")
+
+    def piece(
+        self, request: Request, entries: Sequence[Entry], previous: Entry | None, objects: Objects
+    ) -> bytes:
+        settings, entry = request.settings, entries[0]
+        if entry.role == "assistant":
+            parts = codec.unpack(entry, settings) or codec.neutral(entry)
+            blocks = [block for part in parts if (block := _reply_block(*part))]
+        elif entry.role == "user":
+            blocks = _blocks(entry, settings, objects)
+        else:
+            blocks = [_result(result, settings, objects) for result in entries]
+        role = "assistant" if entry.role == "assistant" else "user"
+        message = encode({"role": role, "content": blocks or [_block("(empty)")]})
+        return (_END_OF_MESSAGE + b"," if previous else b"") + message[: -len(_END_OF_MESSAGE)]
+
+    def closing(self, request: Request) -> bytes:
+        thinking = _thinking(request)
+        skipped = not thinking or _cannot_think(request)
+        rest = b"}" if skipped else b"," + encode({"thinking": thinking})[1:]
+        return b"," + encode(_CACHED)[1:-1] + _END_OF_MESSAGE + b"]" + rest
+
+    def unusable(self, request: Request) -> tuple[int, ...]:
+        if not _cannot_think(request):
+            return ()
+        return tuple(entry.id for entry in _tool_loop(request) if entry.replays(request.settings))
+
+    def decoder(self, draft: Draft) -> Decoder:
+        return AnthropicDecoder(draft)
+
+
+def _settings(request: Request) -> Json:
+    settings = request.settings
+    body: Json = {"model": settings.name, "stream": True, "max_tokens": request.max_output}
+    body["temperature"] = None if _thinking(request) else settings.temperature  # it refuses both
+    body["tools"] = [
+        {"name": tool.name, "description": tool.description, "input_schema": Raw(tool.parameters)}
+        for tool in request.tools
+    ] or None
+    if request.instructions.strip():
+        body["system"] = [_block(request.instructions) | _CACHED]
+    output: Json = {}
+    if (effort := settings.reasoning_effort) not in (None, "none") and not _budgeted(settings):
+        output["effort"] = "low" if effort == "minimal" else effort
+    if request.schema and (schema := schemas.rewrite(request.schema, schemas.ANTHROPIC)):
+        output["format"] = {"type": "json_schema", "schema": schema}
+    return codec.merged(body | {"output_config": output or None}, settings.extra_body)
+
+
+def _budgeted(settings: Settings) -> bool:
+    return bool(_BUDGETED.search(settings.name))
+
+
+def _thinking(request: Request) -> Json | None:
+    settings, effort = request.settings, request.settings.reasoning_effort
+    thinking: Json | None = (settings.extra_body or {}).get("thinking")
+    if thinking is None and effort not in (None, "none"):
+        budget = min(_BUDGETS[str(effort)], (request.max_output or 0) * 3 // 4)
+        budgeted = {"type": "enabled", "budget_tokens": max(_MIN_BUDGET, budget)}
+        thinking = budgeted if _budgeted(settings) else {"type": "adaptive"}
+    # The budget must lie below the limit, which a side call sets for itself.
+    if thinking and thinking.get("budget_tokens", 0) >= (request.max_output or 0):
+        return None
+    return thinking
+
+
+def _tool_loop(request: Request) -> list[Entry]:
+    """The replies since the last answer, newest first."""
+    replies = []
+    for entry in reversed(request.entries):
+        if entry.role == "assistant":
+            if not entry.calls:
+                break
+            replies.append(entry)
+    return replies
+
+
+def _cannot_think(request: Request) -> bool:
+    """With a budget, a tool loop must begin with the model's own thinking, or go on without any."""
+    if (_thinking(request) or {}).get("type") != "enabled":
+        return False
+    loop = _tool_loop(request)
+    own = all(codec.is_own(entry, request.settings) for entry in loop)
+    return bool(loop) and not (own and loop[-1].replays(request.settings))
+
+
+def _blocks(entry: Entry, settings: Settings, objects: Objects) -> list[Json]:
+    return [_block(part) for part in codec.contents(entry, settings, objects)]
+
+
+def _block(part: str | Media) -> Json:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    source = {"type": "base64", "media_type": part.file.media_type, "data": part.data}
+    return {"type": "image" if part.is_image else "document", "source": source}
+
+
+def _reply_block(item: Json, value: str | ToolCall | None) -> Json | None:
+    if isinstance(value, ToolCall):
+        call = {"id": codec.wire_id(value.id), "name": codec.wire_name(value.name)}
+        return {"type": "tool_use", **call, "input": Raw(value.arguments)}
+    if value is None:
+        return {"type": item["type"], **item}
+    return _block(value) if value.strip() else None  # it refuses a blank text block
+
+
+def _result(entry: Entry, settings: Settings, objects: Objects) -> Json:
+    block: Json = {"type": "tool_result", "tool_use_id": codec.wire_id(codec.answered(entry).id)}
+    if entry.files or entry.text.strip():
+        block["content"] = _blocks(entry, settings, objects) if entry.files else entry.text
+    return block | ({"is_error": True} if entry.error else {})
+
+
+@dataclass(slots=True)
+class _Block:
+    start: Json
+    pieces: list[str] = field(default_factory=list)
+    signature: str = ""
+
+
+class AnthropicDecoder(Decoder):
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft)
+        self._blocks: dict[int, _Block] = {}
+        self._usage: Json = {}
+        self._stop_reason = ""
+
+    def feed(self, event: Any) -> None:
+        match event.get("type"):
+            case "content_block_delta":
+                self._read_delta(self._blocks[event["index"]], event["delta"])
+            case "content_block_start":
+                self._start(event["index"], event["content_block"])
+            case "message_start":
+                self._read_usage(event["message"])
+            case "message_delta":
+                self._stop_reason = event["delta"].get("stop_reason") or self._stop_reason
+                self._read_usage(event)
+            case "message_stop":
+                self.done = True
+            case "message":  # a server that ignores `stream`
+                for index, block in enumerate(event["content"]):
+                    self._start(index, block)
+                self._stop_reason, self.done = event["stop_reason"], True
+                self._read_usage(event)
+            case _:
+                self.error = self.error or event.get("error")
+
+    def finish(self) -> Completion | Failure | None:
+        if not (self.done and self._stop_reason):
+            return None
+        if self._stop_reason == "refusal":
+            return FILTERED
+        parts: list[Part] = []
+        calls: list[ToolCall] = []
+        for block in self._blocks.values():
+            start, joined = block.start, "".join(block.pieces)
+            if start["type"] == "text":
+                parts.append(Part({}, len(clean(joined))))
+            elif start["type"] == "tool_use":
+                parts.append(Part({}, call=len(calls)))
+                arguments = joined or (json.dumps(start["input"]) if start.get("input") else "")
+                calls.append(
+                    ToolCall(clean(start["id"] or ""), clean(start["name"]), clean(arguments))
+                )
+            elif start["type"] == "thinking":
+                parts.append(Part(start | {"thinking": joined, "signature": block.signature}))
+            elif start["type"] == "redacted_thinking":
+                parts.append(Part(start))
+        thoughts = [part.item for part in parts if part.item]
+        signed = thoughts and all(item.get("signature") or item.get("data") for item in thoughts)
+        return Completion(
+            self.draft.joined("text"),
+            self.draft.joined("reasoning"),
+            tuple(calls),
+            self._stop_reason in _CUT_OFF,
+            self._total() if self._usage else None,
+            # A message may not end in thinking, nor hold any that was cut short of its signature.
+            codec.pack(parts) if signed and not parts[-1].item else "",
+            bound=bool(thoughts),
+        )
+
+    def _start(self, index: int, start: Json) -> None:
+        self._blocks[index] = block = _Block(start)
+        self._read_delta(block, start)
+        # Thinking may go on unseen for minutes, so it does not end the wait for a first token.
+        self.started = self.started or start["type"] not in _THOUGHTS
+
+    def _read_delta(self, block: _Block, delta: Json) -> None:
+        text, thought = delta.get("text") or "", delta.get("thinking") or ""
+        block.pieces.append(text + thought + (delta.get("partial_json") or ""))
+        block.signature += delta.get("signature") or ""
+        if text or thought:
+            self.started = True
+            self.draft.add("text" if text else "reasoning", text or thought)
+
+    def _read_usage(self, holder: Json) -> None:
+        """The counts are cumulative, and a later event may leave some out."""
+        self._usage |= {k: v for k, v in (holder.get("usage") or {}).items() if v is not None}
+
+    def _total(self) -> Usage:
+        usage = self._usage
+        read = int(usage.get("cache_read_input_tokens", 0))
+        written = int(usage.get("cache_creation_input_tokens", 0))
+        return Usage(
+            input_tokens=int(usage.get("input_tokens", 0)) + read + written,  # it counts them apart
+            output_tokens=int(usage.get("output_tokens", 0)),
+            cache_read_tokens=read,
+            cache_write_tokens=written,
+            reasoning_tokens=int(
+                usage.get("output_tokens_details", {}).get("thinking_tokens") or 0
+            ),
+        )
+
+
+CODEC = AnthropicCodec()

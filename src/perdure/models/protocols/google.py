@@ -1,0 +1,209 @@
+"""Google's Gemini protocol, with thought signatures."""
+
+import base64
+import json
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+
+from msgspec import Raw
+from msgspec.json import encode
+
+from perdure.core.request import Completion, Entry, Failure, Request, Settings, ToolCall
+from perdure.core.text import clean
+from perdure.core.usage import Usage
+from perdure.models import codec, schemas
+from perdure.models.codec import Codec, Decoder, Json, Media, Objects, Part
+from perdure.models.draft import Draft
+from perdure.models.failures import FILTERED
+
+# Google's documented stand-in for the signature of a call that another model made.
+_FOREIGN_SIGNATURE = base64.b64encode(b"context_engineering_is_the_way_to_go").decode()
+_OLDER = ("gemini-1", "gemini-2")  # thinking takes a budget, and a schema cannot go with tools
+_BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192}
+_LEVELS = {"none": "MINIMAL", "xhigh": "HIGH", "max": "HIGH"}
+_LARGEST_BUDGET = 24576
+_MALFORMED = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "OTHER")
+
+
+class GoogleCodec(Codec):
+    version = 1
+
+    def path(self, settings: Settings) -> str:
+        return f"/models/{quote(_name(settings), safe='')}:streamGenerateContent?alt=sse"
+
+    def headers(self, settings: Settings, api_key: str) -> dict[str, str]:
+        return {"x-goog-api-key": api_key} if api_key else {}
+
+    def opening(self, request: Request) -> bytes:
+        settings = request.settings
+        older = _name(settings).startswith(_OLDER)
+        config: Json = {"maxOutputTokens": request.max_output, "temperature": settings.temperature}
+        if effort := settings.reasoning_effort:
+            budget = {"thinkingBudget": _BUDGETS.get(effort, _LARGEST_BUDGET)}
+            level = {"thinkingLevel": _LEVELS.get(effort, effort.upper())}
+            config["thinkingConfig"] = {"includeThoughts": effort != "none"} | (
+                budget if older else level
+            )
+        if request.schema and not (older and request.tools):
+            config["responseMimeType"] = "application/json"
+            config["responseJsonSchema"] = schemas.rewrite(request.schema, schemas.GEMINI)
+        body: Json = {"generationConfig": codec.merged(config, None) or None}
+        if request.instructions.strip():
+            body["systemInstruction"] = {"parts": [{"text": request.instructions}]}
+        declarations = [
+            {
+                "name": t.name,
+                "description": t.description,
+                "parametersJsonSchema": Raw(t.parameters),
+            }
+            for t in request.tools
+        ]
+        body["tools"] = [{"functionDeclarations": declarations}] if declarations else None
+        return codec.open_list(codec.merged(body, settings.extra_body), "contents")
+
+    def piece(
+        self, request: Request, entries: Sequence[Entry], previous: Entry | None, objects: Objects
+    ) -> bytes:
+        settings, entry = request.settings, entries[0]
+        if entry.role == "assistant":
+            turns = [("model", _reply_parts(entry, settings))]
+        elif entry.role == "user":
+            turns = [("user", [_part(part) for part in codec.contents(entry, settings, objects)])]
+        else:
+            turns = _results(entries, settings, objects)
+        contents = [{"role": role, "parts": parts} for role, parts in turns]
+        return (b"," if previous else b"") + encode(contents)[1:-1]
+
+    def decoder(self, draft: Draft) -> Decoder:
+        return GoogleDecoder(draft)
+
+
+def _name(settings: Settings) -> str:
+    return settings.name.removeprefix("models/")
+
+
+def _part(part: str | Media) -> Json:
+    if isinstance(part, str):
+        return {"text": part}
+    return {"inlineData": {"mimeType": part.file.media_type, "data": part.data}}
+
+
+def _reply_parts(entry: Entry, settings: Settings) -> list[Json]:
+    parts = []
+    for item, value in codec.unpack(entry, settings) or codec.neutral(entry):
+        if isinstance(value, ToolCall):
+            call = {"id": codec.wire_id(value.id), "name": codec.wire_name(value.name)}
+            part: Json = {"functionCall": call | {"args": Raw(value.arguments)}}
+            if value is entry.calls[0] and not codec.is_own(entry, settings):
+                part["thoughtSignature"] = _FOREIGN_SIGNATURE
+        else:
+            part = {"text": item["text"] if value is None else value}
+        parts.append(part | item)
+    return parts
+
+
+def _results(
+    entries: Sequence[Entry], settings: Settings, objects: Objects
+) -> list[tuple[str, list[Json]]]:
+    """All the responses go in one turn, and media in the next, which every Gemini model takes."""
+    responses: list[Json] = []
+    media: list[Json] = []
+    for entry in entries:
+        call = codec.answered(entry)
+        text, files = codec.split_result(entry, settings, objects)
+        response = {"id": codec.wire_id(call.id), "name": codec.wire_name(call.name)}
+        responses.append(
+            {
+                "functionResponse": response
+                | {"response": {"error" if entry.error else "output": text}}
+            }
+        )
+        media += map(_part, files)
+    return [("user", responses), *([("user", media)] if media else [])]
+
+
+class GoogleDecoder(Decoder):
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft)
+        self._parts: list[tuple[Json, list[str] | int | None]] = []
+        self._calls: list[ToolCall] = []
+        self._finish_reason = ""
+        self._usage: Json = {}
+
+    def feed(self, event: Any) -> None:
+        if isinstance(event, list):  # a server that ignores alt=sse
+            for chunk in event:
+                self.feed(chunk)
+            return
+        self.error = self.error or event.get("error")
+        self._usage = event.get("usageMetadata") or self._usage
+        if (event.get("promptFeedback") or {}).get("blockReason"):
+            self._finish_reason = "SAFETY"
+        for candidate in (event.get("candidates") or ())[:1]:
+            self._finish_reason = candidate.get("finishReason") or self._finish_reason
+            for part in (candidate.get("content") or {}).get("parts") or ():
+                self._read_part(part)
+
+    def finish(self) -> Completion | Failure | None:
+        if not (reason := self._finish_reason):
+            return None
+        if reason in _MALFORMED:
+            detail = f"ended its reply with {reason}. Try again, or use a stronger model."
+            return Failure("malformed_reply", detail, "retry")
+        if reason == "MISSING_THOUGHT_SIGNATURE":
+            return Failure("request_rejected", f"refused the request with {reason}.", "fall_back")
+        if reason not in ("STOP", "MAX_TOKENS"):
+            return FILTERED
+        parts = [
+            Part(item, len(clean("".join(value))))
+            if isinstance(value, list)
+            else Part(item, call=-1 if value is None else value)
+            for item, value in self._parts
+        ]
+        return Completion(
+            self.draft.joined("text"),
+            self.draft.joined("reasoning"),
+            tuple(self._calls),
+            reason == "MAX_TOKENS",
+            self._total() if self._usage else None,
+            codec.pack(parts) if any(part.item for part in parts) else "",
+        )
+
+    def _read_part(self, part: Json) -> None:
+        """A signature stays on the part that carried it, so only unsigned text is joined."""
+        self.started = True
+        signed = (
+            {"thoughtSignature": part["thoughtSignature"]} if part.get("thoughtSignature") else {}
+        )
+        text = part.get("text") or ""
+        if call := part.get("functionCall"):
+            self._parts.append((signed, len(self._calls)))
+            arguments = json.dumps(call.get("args") or {}, ensure_ascii=False)
+            self._calls.append(
+                ToolCall(clean(call.get("id") or ""), clean(call["name"]), clean(arguments))
+            )
+        elif part.get("thought"):
+            self.draft.add("reasoning", text)
+            if signed:
+                self._parts.append((signed | {"text": text, "thought": True}, None))
+        elif text or (signed and "text" in part):
+            self.draft.add("text", text)
+            item, pieces = self._parts[-1] if self._parts else ({}, None)
+            if signed or item or not isinstance(pieces, list):
+                self._parts.append((signed, pieces := []))
+            pieces.append(text)
+
+    def _total(self) -> Usage:
+        def count(name: str) -> int:
+            return int(self._usage.get(f"{name}TokenCount") or 0)
+
+        return Usage(
+            input_tokens=count("prompt") + count("toolUsePrompt"),
+            output_tokens=count("candidates") + count("thoughts"),
+            cache_read_tokens=count("cachedContent"),
+            reasoning_tokens=count("thoughts"),
+        )
+
+
+CODEC = GoogleCodec()

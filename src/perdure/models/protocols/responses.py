@@ -1,0 +1,207 @@
+"""OpenAI's Responses protocol, used without state: the server stores nothing between requests."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Raw
+from msgspec.json import encode
+
+from perdure.core.request import Completion, Entry, Failure, Request, Settings, ToolCall
+from perdure.core.text import clean
+from perdure.core.usage import Usage
+from perdure.models import codec
+from perdure.models.codec import Codec, Decoder, Json, Media, Objects, Part
+from perdure.models.draft import Draft
+from perdure.models.failures import FILTERED
+from perdure.models.protocols.chat import named
+
+_NO_REASONING = ("gpt-3", "gpt-4", "chatgpt-")  # these refuse a request for encrypted reasoning
+_TEXT = ("response.output_text.delta", "response.refusal.delta")
+_REASONING = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
+_ENDS = ("response.completed", "response.incomplete", "response.failed")
+_MIN_OUTPUT_TOKENS = 16
+
+
+class ResponsesCodec(Codec):
+    version = 1
+
+    def path(self, settings: Settings) -> str:
+        return "/responses"
+
+    def opening(self, request: Request) -> bytes:
+        settings = request.settings
+        body: Json = {"model": settings.name, "stream": True, "store": False}
+        if not settings.name.startswith(_NO_REASONING):
+            body["include"] = ["reasoning.encrypted_content"]
+        body["max_output_tokens"] = request.max_output and max(
+            request.max_output, _MIN_OUTPUT_TOKENS
+        )
+        body["temperature"] = settings.temperature
+        body["reasoning"] = settings.reasoning_effort and {"effort": settings.reasoning_effort}
+        body["instructions"] = request.instructions or None
+        body["tools"] = [
+            {
+                "type": "function",
+                "name": tool.name,
+                "description": tool.description,
+                "parameters": Raw(tool.parameters),
+                "strict": False,  # or the server would make every optional argument required
+            }
+            for tool in request.tools
+        ] or None
+        if request.schema:
+            body["text"] = {"format": {"type": "json_schema", **named(request.schema)}}
+        return codec.open_list(codec.merged(body, settings.extra_body), "input")
+
+    def piece(
+        self, request: Request, entries: Sequence[Entry], previous: Entry | None, objects: Objects
+    ) -> bytes:
+        settings, items = request.settings, []
+        for entry in entries:
+            if entry.role == "assistant":
+                parts = codec.unpack(entry, settings) or codec.neutral(entry)
+                items += [_output_item(item, value) for item, value in parts]
+                continue
+            content = _content(entry, settings, objects)
+            if entry.answers:
+                call_id = codec.wire_id(entry.answers.id)
+                items.append(
+                    {"type": "function_call_output", "call_id": call_id, "output": content}
+                )
+            else:
+                items.append({"role": "user", "content": content})
+        return (b"," if previous else b"") + encode(items)[1:-1]
+
+    def decoder(self, draft: Draft) -> Decoder:
+        return ResponsesDecoder(draft)
+
+
+def _content(entry: Entry, settings: Settings, objects: Objects) -> str | list[Json]:
+    if not entry.files:
+        return entry.text
+    return [_input_part(part) for part in codec.contents(entry, settings, objects)]
+
+
+def _input_part(part: str | Media) -> Json:
+    if isinstance(part, str):
+        return {"type": "input_text", "text": part}
+    if part.is_image:
+        return {"type": "input_image", "image_url": part.url, "detail": "auto"}
+    return {"type": "input_file", "filename": part.file.name, "file_data": part.url}
+
+
+def _output_item(item: Json, value: str | ToolCall | None) -> Json:
+    if isinstance(value, ToolCall):
+        call = {"call_id": codec.wire_id(value.id), "name": codec.wire_name(value.name)}
+        return {"type": "function_call", **item, **call, "arguments": value.arguments}
+    if value is None:
+        return {"type": item["type"], **item}
+    if "id" not in item:
+        return {"type": "message", "role": "assistant", **item, "content": value}
+    content = [{"type": "output_text", "text": value, "annotations": []}]
+    return {
+        "type": "message",
+        "role": "assistant",
+        "status": "completed",
+        **item,
+        "content": content,
+    }
+
+
+class ResponsesDecoder(Decoder):
+    def __init__(self, draft: Draft) -> None:
+        super().__init__(draft)
+        self._items: list[Json] = []  # those that are done
+        self._open_call = False
+        self._response: Json | None = None
+
+    def feed(self, event: Any) -> None:
+        kind = event.get("type")
+        if kind in _TEXT or kind in _REASONING:
+            self.draft.add("text" if kind in _TEXT else "reasoning", event["delta"])
+        elif kind == "response.output_item.added":
+            # Reasoning may go on unseen for minutes, so it does not end the wait for a first token.
+            self._open_call = event["item"]["type"] == "function_call"
+        elif kind == "response.output_item.done":
+            self._items.append(event["item"])
+            self._open_call = False
+        elif kind in _ENDS or event.get("object") == "response":
+            self._response, self.done = event.get("response", event), True
+            self.error = self._response.get("error") or ("failed" if kind == _ENDS[2] else None)
+        elif kind == "error" or "error" in event:
+            self.error = event
+        self.started = self.started or self._open_call or bool(self.draft.pieces)
+
+    def finish(self) -> Completion | Failure | None:
+        if (response := self._response) is None:
+            return None
+        reason = (response.get("incomplete_details") or {}).get("reason")
+        if reason == "content_filter":
+            return FILTERED
+        # The final list is the fuller one: an item's encrypted content may be missing before it.
+        items = response.get("output") or self._items
+        calls = [
+            ToolCall(
+                clean(item.get("call_id") or ""),
+                clean(item["name"]),
+                "" if item.get("status") == "incomplete" else clean(item.get("arguments") or ""),
+            )
+            for item in items
+            if item["type"] == "function_call"
+        ]
+        unfinished = self._open_call and not response.get("output")
+        text = "".join(_text(item) for item in items) or self.draft.joined("text")
+        return Completion(
+            text,
+            self.draft.joined("reasoning"),
+            (*calls, ToolCall("", "", "")) if unfinished else tuple(calls),
+            unfinished or response.get("status") == "incomplete",
+            _read_usage(response["usage"]) if response.get("usage") else None,
+            _native(items),
+        )
+
+
+def _text(item: Json) -> str:
+    parts = item.get("content") or () if item["type"] == "message" else ()
+    return clean("".join(part.get("text") or part.get("refusal") or "" for part in parts))
+
+
+def _native(items: Sequence[Json]) -> str:
+    """An id is replayed only beside encrypted reasoning. Alone, it names something not stored."""
+    items = list(items)
+    while items and items[-1]["type"] == "reasoning":  # it must be followed by what it led to
+        items.pop()
+    reasoning = [item for item in items if item["type"] == "reasoning"]
+    with_ids = bool(reasoning) and all(item.get("encrypted_content") for item in reasoning)
+    parts: list[Part] = []
+    calls = 0
+    for item in items:
+        names = ("id", "phase", "namespace") if with_ids else ("phase", "namespace")
+        kept = {name: item[name] for name in names if item.get(name)}
+        if item["type"] == "function_call":
+            parts.append(Part(kept, call=calls))
+            calls += 1
+        elif item["type"] == "message":
+            parts.append(Part(kept, len(_text(item))))
+        elif item["type"] == "reasoning" and (with_ids or item.get("content")):
+            body = {
+                name: item[name]
+                for name in ("id", "content", "encrypted_content")
+                if item.get(name)
+            }
+            parts.append(Part({"type": "reasoning", "summary": item.get("summary") or [], **body}))
+    return codec.pack(parts) if any(part.item for part in parts) else ""
+
+
+def _read_usage(usage: Json) -> Usage:
+    given, made = usage.get("input_tokens_details") or {}, usage.get("output_tokens_details") or {}
+    return Usage(
+        input_tokens=int(usage.get("input_tokens") or 0),
+        output_tokens=int(usage.get("output_tokens") or 0),
+        cache_read_tokens=int(given.get("cached_tokens") or 0),
+        cache_write_tokens=int(given.get("cache_write_tokens") or 0),
+        reasoning_tokens=int(made.get("reasoning_tokens") or 0),
+    )
+
+
+CODEC = ResponsesCodec()

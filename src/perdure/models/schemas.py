@@ -1,0 +1,181 @@
+"""Rewriting a JSON Schema into what a provider can enforce.
+
+A rewrite may ask for less than the original, since answers are always validated against that too.
+It never rules out something that the user needs: an open mapping is not closed, and a schema that
+has one is not rewritten for a provider that cannot leave it open.
+"""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+Schema = dict[str, Any]
+
+_MAPS = ("properties", "$defs", "definitions", "patternProperties", "dependentSchemas")
+_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems")
+_SINGLES = (
+    "items",
+    "additionalProperties",
+    "not",
+    "propertyNames",
+    "contains",
+    "if",
+    "then",
+    "else",
+)
+_SHAPE = frozenset(
+    {"type", "description", "enum", "items", "anyOf", "$ref", "$defs", "definitions"}
+    | {"properties", "required", "additionalProperties"}
+)
+_SILENT = frozenset({"title", "$schema", "$id", "$comment", "discriminator", "examples"})
+_FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
+_NULL = {"type": "null"}
+
+
+class Dialect(NamedTuple):
+    keywords: frozenset[str]  # enforced besides the shape; the rest move into the description
+    all_required: bool = False  # an optional property must be a required one that may be null
+    open_mappings: bool = False
+    recursion: bool = False
+
+
+_BOUNDS = frozenset({"minimum", "maximum", "minItems", "maxItems"})
+OPENAI = Dialect(_BOUNDS | {"format"}, all_required=True, recursion=True)
+ANTHROPIC = Dialect(frozenset({"format"}))
+GEMINI = Dialect(_BOUNDS | {"format", "prefixItems"}, open_mappings=True)
+
+
+class _CannotEnforce(Exception):
+    pass
+
+
+def map_schema(schema: Any, change: Callable[[Schema], Any]) -> Any:
+    """Apply `change` to a copy of every subschema, the innermost first."""
+    if not isinstance(schema, dict):
+        return schema
+    result = dict(schema)
+    for key, value in schema.items():
+        if key in _MAPS and isinstance(value, dict):
+            result[key] = {name: map_schema(item, change) for name, item in value.items()}
+        elif key in (*_LISTS, "items") and isinstance(value, list):
+            result[key] = [map_schema(item, change) for item in value]
+        elif key in _SINGLES:
+            result[key] = map_schema(value, change)
+    return change(result)
+
+
+def resolve(root: Schema, reference: str) -> Any:
+    """What a local `$ref` points to, or None. Nothing is ever fetched."""
+    from urllib.parse import unquote
+
+    if reference != "#" and not reference.startswith("#/"):
+        return None
+    found: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        if isinstance(found, list):
+            found = dict(zip(map(str, range(len(found))), found, strict=True))
+        found = found.get(key) if isinstance(found, dict) else None
+    return found
+
+
+def references(schema: Any) -> set[str]:
+    found: set[str] = set()
+
+    def note(node: Schema) -> Schema:
+        found.update(str(node[key]) for key in ("$ref", "$dynamicRef") if key in node)
+        return node
+
+    map_schema(schema, note)
+    return found
+
+
+def rewrite(encoded: str, dialect: Dialect) -> Schema | None:
+    """The schema as the provider can enforce it, or None if it cannot."""
+    root = json.loads(encoded)
+    if not dialect.recursion and _is_recursive(root):
+        return None
+    try:
+        rewritten: Schema = map_schema(root, lambda node: _rewrite(node, dialect))
+    except _CannotEnforce:
+        return None
+    dangling = any(resolve(rewritten, reference) is None for reference in references(rewritten))
+    return None if dangling else rewritten
+
+
+def _is_recursive(root: Schema) -> bool:
+    import graphlib
+
+    edges = {name: references(resolve(root, name)) for name in references(root)}
+    try:
+        graphlib.TopologicalSorter(edges).prepare()
+    except graphlib.CycleError:
+        return True
+    return False
+
+
+def _rewrite(node: Schema, dialect: Dialect) -> Schema:
+    if "oneOf" in node and "anyOf" not in node:
+        node["anyOf"] = node.pop("oneOf")
+    if "const" in node:
+        node["enum"] = [node.pop("const")]
+    if len(node.get("allOf", ())) == 1 and isinstance(node["allOf"][0], dict):
+        node = node.pop("allOf")[0] | node
+    inner = [*node.get("properties", {}).values(), *node.get("anyOf", ()), node.get("items", {})]
+    unsupported = {"allOf", "oneOf", "patternProperties", "prefixItems"} - dialect.keywords
+    if unsupported & node.keys() or not all(isinstance(child, dict) for child in inner):
+        raise _CannotEnforce
+    if ("anyOf" in node or "$ref" in node) and {"type", "properties"} & node.keys():
+        raise _CannotEnforce
+    if "$ref" in node:  # it may have no siblings
+        return {key: node[key] for key in ("$ref", "$defs", "definitions") if key in node}
+    if "anyOf" not in node:
+        _close(node, dialect)
+    kept = _SHAPE | (dialect.keywords - (set() if node.get("format") in _FORMATS else {"format"}))
+    told = {key: value for key, value in node.items() if key not in kept | _SILENT}
+    if told:
+        notes = [node.get("description"), json.dumps(told, ensure_ascii=False)]
+        node["description"] = " ".join(filter(None, notes))
+    return {key: value for key, value in node.items() if key in kept}
+
+
+def _close(node: Schema, dialect: Dialect) -> None:
+    if "type" not in node and "enum" in node:
+        names = {
+            str: "string",
+            bool: "boolean",
+            int: "integer",
+            float: "number",
+            type(None): "null",
+        }
+        kinds = list(dict.fromkeys(names.get(type(value)) for value in node["enum"]))
+        if None in kinds:
+            raise _CannotEnforce
+        node["type"] = kinds[0] if len(kinds) == 1 else kinds
+    if "type" not in node and "properties" in node:
+        node["type"] = "object"
+    kinds = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    others = node.get("additionalProperties", not node.get("properties"))
+    is_open = (
+        kinds == [None]
+        or ("object" in kinds and others is not False)
+        or ("array" in kinds and not {"items", "prefixItems"} & node.keys())
+    )
+    if is_open and not dialect.open_mappings:
+        raise _CannotEnforce
+    if "object" not in kinds or is_open:
+        return
+    properties, required = node.setdefault("properties", {}), node.get("required", [])
+    if not properties.keys() >= set(required):
+        raise _CannotEnforce
+    node["additionalProperties"] = False
+    if dialect.all_required:
+        for name, child in properties.items():
+            if name not in required and _NULL not in child.get("anyOf", ()):
+                properties[name] = {"anyOf": [child, _NULL]}
+        node["required"] = list(properties)
+
+
+def untitled(schema: Any) -> Any:
+    """Drop the titles that pydantic makes from names. They cost tokens and say nothing."""
+    return map_schema(schema, lambda node: {k: v for k, v in node.items() if k != "title"})

@@ -1,0 +1,83 @@
+"""The `Runtime` that a runner gives its effects."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+from perdure.core import events as ev
+from perdure.core import machine
+from perdure.core.event import Event
+from perdure.core.request import ModelInfo
+from perdure.runtime.workers import in_thread
+
+if TYPE_CHECKING:
+    from perdure.runtime.runner import Host, Runner
+
+T = TypeVar("T")
+_Outcome = ev.ModelReplied | ev.SideCallAbandoned
+
+
+class Services:
+    def __init__(self, host: "Host", runner: "Runner") -> None:
+        self.log = runner.log
+        self.logs = host.store
+        self._host = host
+        self._runner = runner
+        self._side_calls: dict[str, tuple[Sequence[ModelInfo], asyncio.Future[_Outcome]]] = {}
+        self._once: tuple[int, dict[str, asyncio.Future[Any]]] = (0, {})
+
+    def awaited(self) -> list[tuple[str, Sequence[ModelInfo]]]:
+        """The open side calls that an effect waits for, with their models."""
+        return [
+            (call, models)
+            for call, (models, answer) in self._side_calls.items()
+            if not answer.done() and call in self._runner.thread.side_calls
+        ]
+
+    def committed(self, batch: Sequence[Event]) -> None:
+        for event in batch if self._side_calls else ():
+            if isinstance(event, _Outcome):
+                _, answer = self._side_calls.get(event.call, ((), None))
+                if answer and not answer.done():
+                    answer.set_result(event)
+
+    def close(self) -> None:
+        for made in self._once[1].values():
+            made.cancel()
+
+    async def record(self, *events: Event) -> None:
+        await self._runner.record(events)
+
+    def models(self, component: str) -> Sequence[ModelInfo]:
+        roster = self._host.caller.roster
+        own = roster.by_component.get(component)
+        return own or self._runner.moment(0).usable_models() or roster.main
+
+    async def resolve_model(self, picked: str) -> None:
+        await in_thread(lambda: self._host.caller.roster.pick(picked))
+
+    async def call_model(self, opened: ev.SideCallOpened, models: Sequence[ModelInfo]) -> _Outcome:
+        call, answer = opened.call, asyncio.get_running_loop().create_future()
+        self._side_calls[call] = (models, answer)
+        try:
+            if call not in self._runner.thread.side_calls:
+                if recorded := await self.logs.find(self.log.id, ev.side_key(call)):
+                    return cast(_Outcome, recorded.event)
+                await self.record(opened)
+            self._runner.poke()
+            return cast(_Outcome, await answer)
+        finally:
+            del self._side_calls[call]
+            self._runner.abandon(machine.attempt_key(call))
+
+    async def once(self, name: str, make: Callable[[], Awaitable[T]]) -> T:
+        turn = self._runner.thread.open_turn().id
+        if self._once[0] != turn:
+            self._once = (turn, {})
+        made = self._once[1]
+        if name not in made or (made[name].done() and made[name].exception()):
+            made[name] = asyncio.ensure_future(make())
+        return cast(T, await asyncio.shield(made[name]))
+
+    async def finish_follow_ups(self, timeout_s: float) -> None:
+        await self._host.finish_follow_ups(self._runner, timeout_s)
