@@ -33,6 +33,15 @@ class Source(Struct, frozen=True, array_like=True):
     log: str = ""
 
 
+class Words(Struct, frozen=True):
+    """What search finds an event by, and what reading it back gives: `text`, then `objects`."""
+
+    text: str
+    objects: tuple[str, ...] = ()  # hashes of UTF-8 text
+    speaker: str = ""
+    at_ms: int | None = None  # when it was said, if that is not when it was recorded
+
+
 class Event(Struct, frozen=True, kw_only=True):
     """Something that happened. `sources` names the events that its content derives from."""
 
@@ -49,6 +58,10 @@ class Event(Struct, frozen=True, kw_only=True):
     def objects(self) -> tuple[str, ...]:
         """The hashes of the stored objects that this event names."""
         return ()
+
+    def words(self) -> Words | None:
+        """None keeps the event out of the search index."""
+        return None
 
     @classmethod
     def upgrade(cls, version: int, fields: dict[str, Any]) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Literal
 
 from msgspec import Struct
 
-from perdure.core.event import ERASED, Content, Event, stored
-from perdure.core.request import File, Prompt, Remedy, Settings, ToolCall, ToolSpec
+from perdure.core.event import ERASED, Content, Event, Words, stored
+from perdure.core.request import RECALL, File, Prompt, Remedy, Settings, ToolCall, ToolSpec
 from perdure.core.usage import Prices, Usage
 
 _NO_USAGE = Usage()
@@ -36,6 +36,16 @@ def _digests(files: tuple[File, ...]) -> tuple[str, ...]:
     return tuple(digest for file in files for digest in (file.digest, file.original) if digest)
 
 
+def _texts(files: tuple[File, ...]) -> tuple[str, ...]:
+    return tuple(file.digest for file in files if file.text_tokens)
+
+
+def _spoken(text: str, calls: tuple[ToolCall, ...], files: tuple[File, ...] = ()) -> str:
+    # A search of the log must not find its own query.
+    made = [f"{call.name}({call.arguments})" for call in calls if call.name != RECALL]
+    return "\n".join(filter(None, [text, *made, *(f"[File {file.name}]" for file in files)]))
+
+
 class Contract(Struct, frozen=True):
     """The JSON Schema that a turn's answer must meet. A turn keeps its own copy."""
 
@@ -60,6 +70,39 @@ class MessageReceived(Event, frozen=True):
 
     def objects(self) -> tuple[str, ...]:
         return _digests(self.files)
+
+    def words(self) -> Words:
+        return Words(_spoken(self.text, (), self.files), _texts(self.files))
+
+
+@stored("MessageImported")
+class MessageImported(Event, frozen=True):
+    """History from elsewhere, appended while no turn is open. It starts none.
+
+    The batch that holds a reply's `calls` holds their results too, straight after it and in their
+    order. Instructions are kept, and not shown to the model.
+    """
+
+    id: str
+    role: Literal["user", "assistant", "tool", "system"]
+    said_ms: int | None = None
+    call_count: int = 0
+    error: bool = False
+    name: Content[str] = ""
+    text: Content[str] = ERASED
+    calls: Content[tuple[ToolCall, ...]] = ()
+    files: Content[tuple[File, ...]] = ()
+
+    def key(self) -> str:
+        return message_key(self.id)
+
+    def objects(self) -> tuple[str, ...]:
+        return _digests(self.files)
+
+    def words(self) -> Words | None:
+        text = _spoken(self.text, self.calls, self.files)
+        words = Words(text, _texts(self.files), self.name, self.said_ms)
+        return None if self.role == "system" else words
 
 
 @stored("TurnResumed")
@@ -280,6 +323,9 @@ class ModelReplied(Event, frozen=True):
     def key(self) -> str:
         return side_key(self.call) if self.call else f"reply:{self.ordinal}"
 
+    def words(self) -> Words | None:
+        return None if self.call else Words(_spoken(self.text, self.calls))
+
 
 @stored("ModelFailed")
 class ModelFailed(Event, frozen=True):
@@ -337,6 +383,7 @@ class ToolReturned(Event, frozen=True):
     """The result of call `index` of the reply at position `reply`.
 
     A long result is stored as the object `whole`, of `length` characters, and `text` is a clip.
+    An `echo` only repeats what the store has elsewhere.
     """
 
     reply: int
@@ -346,9 +393,15 @@ class ToolReturned(Event, frozen=True):
     text: Content[str] = ERASED
     whole: Content[str] = ""
     files: Content[tuple[File, ...]] = ()
+    echo: bool = False
 
     def key(self) -> str:
         return f"result:{self.reply}:{self.index}"
 
     def objects(self) -> tuple[str, ...]:
         return (self.whole, *_digests(self.files)) if self.whole else _digests(self.files)
+
+    def words(self) -> Words | None:
+        text, whole = ("", (self.whole,)) if self.whole else (self.text, ())
+        words = Words(_spoken(text, (), self.files), (*whole, *_texts(self.files)))
+        return None if self.echo else words

@@ -5,7 +5,8 @@ from typing import Protocol
 
 from msgspec import Struct
 
-from perdure.core.event import Event, Record
+from perdure.core.event import Event, Record, Words
+from perdure.core.text import clean
 
 THREAD = "thread"  # the kind of log that holds a conversation
 
@@ -24,6 +25,16 @@ class LogInfo(Struct, frozen=True):
     created_ms: int
     updated_ms: int
     leased: bool  # by a runner that is alive
+
+
+class Match(Struct, frozen=True):
+    """An event that a search found. Its best passage starts at `offset` of its spelled-out words."""
+
+    log: str
+    thread: str  # that log's name
+    record: Record
+    offset: int
+    passage: str
 
 
 class KeyTaken(Exception):
@@ -50,8 +61,23 @@ class Logs(Protocol):
 
     async def find(self, log: str, key: str) -> Record | None: ...
 
+    async def search(
+        self, kind: str, owner: str, query: str, *, log: str | None = None, limit: int = 10
+    ) -> list[Match]:
+        """The best events in an owner's logs of one kind, or in one of them, each once.
+
+        It sees all that was committed before the call. The query is text, and has no syntax.
+        """
+
     async def put_object(self, data: bytes) -> str:
         """Store bytes durably, and return their SHA-256."""
 
     async def get_object(self, digest: str) -> bytes:
         """Raises StoreError if the object is missing or does not match its hash."""
+
+
+async def spell_out(logs: Logs, words: Words) -> str:
+    """An event's whole text. Raises StoreError if one of its objects is lost."""
+    stored = [await logs.get_object(digest) for digest in words.objects]
+    texts = (clean(data.decode("utf-8-sig", "replace")) for data in stored)
+    return "\n".join(filter(None, [words.text, *texts]))

@@ -14,6 +14,8 @@ UNSIZED_FILE_TOKENS = 1200
 PIXELS_PER_TOKEN = 750
 MAX_IMAGE_TOKENS = 5400  # providers scale larger images down themselves
 
+RECALL = "recall"  # the reserved name of the tool that reads a thread's own log
+
 Role = Literal["user", "assistant", "tool"]
 Kind = Literal["message", "note", "summary"]
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Literal
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from perdure.core import events as ev
 from perdure.core.event import Record
@@ -19,6 +20,7 @@ from perdure.core.view import Anchor, View
 
 Status = Literal["running", "waiting", "idle", "failed"]
 
+OPENING = "[The conversation begins.]"
 NO_ANSWER = {
     "cancelled": "[The user stopped this turn before it was answered.]",
     "closed": "[This turn failed before it was answered.]",
@@ -148,6 +150,23 @@ class Thread(Struct):
     def _message_received(self, record: Record, event: ev.MessageReceived) -> None:
         self.inbox.append(Message(record.seq, record.at_ms, event))
 
+    def _message_imported(self, record: Record, event: ev.MessageImported) -> None:
+        view, seq = self.view, record.seq
+        if self.turn:
+            raise ValueError("history is imported into an open turn")
+        if event.role == "system":
+            return
+        if not view.entries and event.role != "user":  # most providers want the user to begin
+            view.add(Entry(0, "user", OPENING, "note"))
+        calls = _calls(seq, event.calls, event.call_count)
+        if not view.call_ids.isdisjoint(ids := {call.id for call in calls}) or len(ids) < len(
+            calls
+        ):
+            calls = tuple(replace(call, id=f"call_i{seq}_{i}") for i, call in enumerate(calls))
+        answers = view.unanswered() if event.role == "tool" else None
+        entry = Entry(seq, event.role, event.text, "message", calls, answers, event.error)
+        view.add(replace(entry, files=event.files) if event.files else entry)
+
     def _turn_resumed(self, record: Record, event: ev.TurnResumed) -> None:
         turn = self.turn
         if turn and turn.failed and (turn.id, turn.epoch + 1) == (event.turn, event.epoch):
@@ -250,9 +269,7 @@ class Thread(Struct):
         self.view.accepted = attempts.mark
         self.view.on_trial.clear()
         self.view.anchor = Anchor(attempts.model, attempts.estimated, event.usage.input_tokens)
-        calls = event.calls or tuple(
-            ToolCall(f"erased_{record.seq}_{index}", "erased") for index in range(event.call_count)
-        )
+        calls = _calls(record.seq, event.calls, event.call_count)
         # A signature is long and costs nothing, so the provider's count is used if there is one.
         tokens = event.native and (event.usage.reasoning_tokens or estimate_tokens(event.reasoning))
         native = Native(
@@ -316,8 +333,13 @@ class Thread(Struct):
             self.turn.usage += usage
 
 
+def _calls(seq: int, calls: tuple[ToolCall, ...], count: int) -> tuple[ToolCall, ...]:
+    return calls or tuple(ToolCall(f"erased_{seq}_{index}", "erased") for index in range(count))
+
+
 _RULES: dict[type, Callable[[Thread, Record, Any], None]] = {
     ev.MessageReceived: Thread._message_received,
+    ev.MessageImported: Thread._message_imported,
     ev.TurnResumed: Thread._turn_resumed,
     ev.CancelRequested: Thread._cancel_requested,
     ev.Answered: Thread._answered,

@@ -74,6 +74,12 @@ class View(Struct):
             start -= 1
         return self.entries[start:]
 
+    def unanswered(self) -> ToolCall:
+        """The first call of the newest reply that has no result yet, less its arguments."""
+        start = self._exchange_start(len(self.entries) - 1)
+        call = self.entries[start].calls[len(self.entries) - 1 - start]
+        return ToolCall(call.id, call.name)
+
     def files(self) -> dict[tuple[int, int], File]:
         """Every file, oldest first, by its place: (entry, index)."""
         entries = self.entries if self.has_files else ()

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from perdure.core.event import Event, Record, Source, decode, encode
-from perdure.core.log import HeadMoved, KeyTaken, LogInfo
+from perdure.core.log import HeadMoved, KeyTaken, LogInfo, Match
 from perdure.errors import NotFound, StoreError
 from perdure.store.contract import Lease, LeaseLost, Standing, Store, now_ms
 from perdure.store.objects import ObjectFolder
@@ -146,6 +146,11 @@ class SqliteStore(Store):
             return row and self._record(*row)
 
         return await self._reader.submit(find)
+
+    async def search(
+        self, kind: str, owner: str, query: str, *, log: str | None = None, limit: int = 10
+    ) -> list[Match]:
+        raise NotImplementedError
 
     async def head(self, log: str) -> int:
         return await self._reader.submit(lambda db: self._row(db, log)[1])
