@@ -83,7 +83,7 @@ def test_resume_returns_the_last_reply_of_an_idle_thread_and_names_a_missing_one
         ("hi", {"context": float("nan")}, "must be JSON"),
         ("hi", {"context": "x" * 1_000_001}, "Pass ids"),
     ],
-    ids=range(11),
+    ids=range(10),
 )
 def test_bad_input_is_refused_before_anything_is_stored(make, store, message, options, problem):
     with pytest.raises(InputError, match=problem):

@@ -231,7 +231,7 @@ def circular():
         (circular(), "Error: The tool ran, but"),
         ([10**5000], "[1000"),
     ],
-    ids=range(17),
+    ids=range(18),
 )
 def test_any_return_value_gives_a_result_and_the_turn_goes_on(results, value, shown):
     def give():

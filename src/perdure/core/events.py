@@ -37,7 +37,7 @@ def _digests(files: tuple[File, ...]) -> tuple[str, ...]:
 
 
 def _texts(files: tuple[File, ...]) -> tuple[str, ...]:
-    return tuple(file.digest for file in files if file.text_tokens)
+    return tuple(file.original or file.digest for file in files if file.text_tokens)
 
 
 def _spoken(text: str, calls: tuple[ToolCall, ...], files: tuple[File, ...] = ()) -> str:

@@ -28,7 +28,7 @@ class LogInfo(Struct, frozen=True):
 
 
 class Match(Struct, frozen=True):
-    """An event that a search found. Its best passage starts at `offset` of its spelled-out words."""
+    """An event that a search found. Its best passage starts at `offset` of its whole text."""
 
     log: str
     thread: str  # that log's name
