@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from perdure.agent.agent import Agent as Agent
     from perdure.agent.reply import Reply as Reply
     from perdure.agent.stream import AttemptDiscarded as AttemptDiscarded
+    from perdure.agent.stream import Compacted as Compacted
     from perdure.agent.stream import Compacting as Compacting
     from perdure.agent.stream import ReasoningDelta as ReasoningDelta
     from perdure.agent.stream import TextDelta as TextDelta
@@ -40,7 +41,8 @@ _MODULES = {
     "agent.access": "open",
     "agent.agent": "Agent",
     "agent.reply": "Reply",
-    "agent.stream": "AttemptDiscarded Compacting ReasoningDelta TextDelta ToolCalled ToolResult",
+    "agent.stream": "AttemptDiscarded Compacted Compacting ReasoningDelta TextDelta ToolCalled "
+    "ToolResult",
     "components.context": "TurnContext",
     "components.tools.function": "tool",
     "components.tools.results": "ToolError",

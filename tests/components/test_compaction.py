@@ -9,7 +9,7 @@ from kit.server import calls, refuses, says
 from perdure import ConfigError, Model, TurnFailed
 from perdure.components import Compaction
 from perdure.components.compaction.boundary import choose_span
-from perdure.components.compaction.component import SummaryRefused
+from perdure.components.compaction.events import SummaryRefused
 from perdure.core import events as ev
 from perdure.core.request import Entry, ToolCall
 from perdure.testing import Call, Fail, Say, ScriptedModel

@@ -12,19 +12,6 @@ from perdure.runtime.replay import Replay
 from perdure.runtime.verify import verify
 from perdure.store.location import open_store
 
-EDITS = (
-    ev.InstructionsSet,
-    ev.ToolsOffered,
-    ev.ModelConfigured,
-    ev.EntriesReplaced,
-    ev.EntriesRestored,
-    ev.PrefixCut,
-    ev.NoteAdded,
-    ev.FilesReplaced,
-    ev.NativeDropped,
-    ev.SchemaSet,
-    ev.SchemaRefused,
-)
 RULES = {"chat": check_chat}
 
 
@@ -55,7 +42,7 @@ async def check_requests(store, records, models):
     replay, bodies, previous, edited = Replay(store), [], None, False
     for record in records:
         event = record.event
-        edited = edited or isinstance(event, EDITS)
+        edited = edited or isinstance(event, ev.EDITS)
         if (verdict := await replay.apply(record)) is None:
             continue
         if verdict == "attachment missing":

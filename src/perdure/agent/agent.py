@@ -49,6 +49,7 @@ class MessageOptions(TypedDict, total=False):
     context: Any
     model: str | Model | None
     attachments: Iterable[str | os.PathLike[str] | bytes | Attachment]
+    pin: bool
 
 
 class TurnOptions(MessageOptions, total=False):
@@ -112,6 +113,7 @@ class Agent(Generic[T]):
         No `thread` starts a new one. A `message_id` that is sent again continues or returns its
         turn. `context` is JSON that is kept with the turn, for tools. `model` and `output`
         replace the agent's for this turn. `attachments` are paths, bytes or `Attachment`s.
+        With `pin`, the message stays in view word for word, whatever is compacted.
         """
         async with self._submitted(message, options, waits=True) as submitted:
             return await self._reply(*submitted)
@@ -224,7 +226,8 @@ class Agent(Generic[T]):
         message = inputs.checked_message(
             text, message_id, options.get("context"), has_files=bool(given)
         )
-        message = replace(message, output=shape.contract if shape else None)
+        contract = shape.contract if shape else None
+        message = replace(message, output=contract, pinned=bool(options.get("pin")))
         name = inputs.new_thread_id() if thread is None else inputs.checked_id(thread, "thread")
         user = inputs.checked_user(options.get("user"))
         async with self._blueprint.engine() as engine:

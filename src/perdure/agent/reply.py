@@ -46,6 +46,8 @@ class Reply(Generic[T]):
     truncated: bool = False
     """The model ran out of room in mid-answer."""
     pending: tuple[Pending, ...] = ()
+    clipped: bool = False
+    """The message could not fit, so the model was shown its start and end."""
     _output: Any = field(default=None, repr=False)
     _json: str = field(default="", repr=False)  # the output, if it is under a contract
 
@@ -85,7 +87,9 @@ async def reply_for(
     if event.value:
         message = cast(ev.MessageReceived, await _event_at(store, log, event.turn))
         output = typed(event.value, cast(ev.Contract, message.output))
-    return Reply("completed", *names, event.usage, answer.truncated, (), output, event.value)
+    return Reply(
+        "completed", *names, event.usage, answer.truncated, (), event.clipped, output, event.value
+    )
 
 
 async def _event_at(store: Store, log: LogInfo, seq: int) -> Event:

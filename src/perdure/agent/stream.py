@@ -55,7 +55,16 @@ class Compacting:
     """The turn is waiting for a summary of earlier history."""
 
 
-StreamEvent = TextDelta | ReasoningDelta | ToolCalled | ToolResult | AttemptDiscarded | Compacting
+@dataclass(frozen=True, slots=True)
+class Compacted:
+    """Earlier history left the model's view. Unless `summarised`, no summary could be written."""
+
+    summarised: bool
+
+
+StreamEvent = (
+    TextDelta | ReasoningDelta | ToolCalled | ToolResult | AttemptDiscarded | Compacting | Compacted
+)
 
 
 class Narrator:
@@ -100,6 +109,8 @@ class Narrator:
                 return [AttemptDiscarded("output_rejected", "; ".join(event.errors))]
             case ev.SideCallOpened(purpose="summary"):
                 return [Compacting()]
+            case ev.PrefixCut():
+                return [Compacted(event.reason != "no summary")]
         return []
 
     def _discard(self, cause: str, detail: str) -> list[StreamEvent]:

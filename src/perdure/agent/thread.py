@@ -4,6 +4,7 @@ from typing import Any
 
 from perdure.agent import blocking
 from perdure.agent.answers import respond
+from perdure.agent.compacting import CompactionReport, compact, unpin
 from perdure.agent.history import Message, find_thread, read_history
 from perdure.agent.reply import Pending, as_pending
 from perdure.core import events as ev
@@ -70,6 +71,32 @@ class Thread:
 
     def deny_sync(self, id: str | None = None, reason: str = "", *, decision: Any = None) -> None:
         blocking.wait(self.deny(id, reason, decision=decision))
+
+    async def compact(self, guidance: str = "") -> CompactionReport:
+        """Summarise the older part of the history now. `guidance` goes to the summariser.
+
+        If a turn is running, that happens before its next request.
+        """
+        async with self._blueprint.engine() as engine:
+            log = await find_thread(engine.store, self.user, self.id)
+            return await compact(engine, require_agent(log, self._blueprint.name), guidance)
+
+    def compact_sync(self, guidance: str = "") -> CompactionReport:
+        async def compact() -> CompactionReport:
+            async with self._blueprint.settling(self.user):
+                return await self.compact(guidance)
+
+        return blocking.wait(compact())
+
+    async def unpin(self, message_id: str) -> None:
+        """Let a message that was sent with `pin=True` be compacted like any other."""
+        async with self._blueprint.engine() as engine:
+            await unpin(
+                engine.store, await find_thread(engine.store, self.user, self.id), message_id
+            )
+
+    def unpin_sync(self, message_id: str) -> None:
+        blocking.wait(self.unpin(message_id))
 
     async def cancel(self, message_id: str | None = None) -> bool:
         """Stop that message's turn, or the oldest unfinished one, wherever it runs.

@@ -77,4 +77,6 @@ def _describe(event: stream.StreamEvent) -> str:
             return f"  (attempt discarded: {event.cause.replace('_', ' ')})"
         case stream.Compacting():
             return "  (summarising earlier messages to make room)"
+        case stream.Compacted(summarised=False):
+            return "  (earlier messages were left out, and no summary of them could be written)"
     return ""

@@ -24,12 +24,13 @@ from perdure.core.request import Completion, Failure, ModelInfo, Remedy, ToolCal
 from perdure.core.text import parse_json
 from perdure.core.thread import Attempts, Thread
 from perdure.core.usage import Prices, Usage
+from perdure.core.view import SILENT_CUT
 
 REJECTED = "request_rejected"
 OVERFLOW = "context_overflow"
 OUTAGES = ("unreachable", "timeout", "stream_broken", "rate_limited", "server_error")
-SILENT_CUT = 0.6  # a count below this share of four characters a token means a cut prompt
 _ABOUT_SCHEMA = re.compile(r"schema|response_?(format|mime)|\.format|structured|grammar", re.I)
+_ABOUT_TOOLS = re.compile(r"tool|function", re.I)
 # Any other cause may lie in what was sent: filters, firewalls and parsers each refuse in their way.
 UNAVAILABLE = frozenset(
     {"missing_api_key", "model_not_found", "quota_exhausted", "rate_limited", "unreachable"}
@@ -69,7 +70,7 @@ def stub_leftovers(thread: Thread) -> list[Event]:
     entries = tuple(
         entry.id
         for entry in thread.view.unproven()
-        if entry.id < turn.id and entry.kind == "message" and entry.text != LEFT_OUT
+        if 0 < entry.id < turn.id and entry.kind == "message" and entry.text != LEFT_OUT
     )
     stubs = (LEFT_OUT,) * len(entries)
     return [ev.EntriesReplaced("unsendable", entries, stubs, on_trial=True)] if entries else []
@@ -132,6 +133,9 @@ def _repairs(thread: Thread, mark: ev.ModelCalled, failure: Failure) -> list[Eve
     replayed = tuple(entry.id for entry in request.entries if entry.replays(request.settings))
     if rejected and replayed:
         return [ev.NativeDropped("rejected", replayed, on_trial=True)]
+    optional = request.tools and all(tool.optional for tool in request.tools)
+    if optional and _ABOUT_TOOLS.search(failure.detail):
+        return [ev.ToolsRefused(mark.model)]
     return stub_leftovers(thread)
 
 

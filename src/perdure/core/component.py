@@ -12,10 +12,10 @@ from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 from msgspec import Struct
 
 from perdure.core import events as ev
-from perdure.core.event import Event, Record
+from perdure.core.event import Event, Record, Source
 from perdure.core.limits import Limits
 from perdure.core.log import LogInfo, Logs
-from perdure.core.request import ModelInfo, ToolSpec
+from perdure.core.request import File, ModelInfo, ToolSpec
 from perdure.core.thread import Thread, Turn
 
 S = TypeVar("S")
@@ -72,6 +72,33 @@ class Tool(Protocol):
 
     @property
     def spec(self) -> ToolSpec: ...
+
+
+class Found(Struct, frozen=True):
+    """A result that is read from the store, with the events that it repeats."""
+
+    text: str
+    sources: tuple[Source, ...] = ()
+    files: tuple[File, ...] = ()
+    error: bool = False
+
+
+class OwnTool(Struct, frozen=True):
+    """A component's own tool. It must be safe to run twice, and its results are transient.
+
+    `run` gets the call's arguments as the Struct `arguments`.
+    """
+
+    spec: ToolSpec
+    arguments: type[Struct]
+    run: Callable[[Runtime, Thread, "Place", Any], Awaitable[Found]]
+
+
+class Place(Struct, frozen=True):
+    """Call `index` of the reply at position `reply`."""
+
+    reply: int
+    index: int
 
 
 class ModelChoice(Protocol):
@@ -144,6 +171,10 @@ class Component(Generic[S]):
 
     def respond(self, state: S, moment: Moment) -> Work:
         """Work on a reply that has open calls, or that may be the answer."""
+        return ()
+
+    def chores(self, state: S, moment: Moment) -> Work:
+        """Work while no turn is under way, which the next one must wait for."""
         return ()
 
     def follow_up(self, state: S, moment: Moment) -> Sequence[Effect]:

@@ -9,7 +9,17 @@ from typing import Literal
 from msgspec import Struct
 
 from perdure.core.event import ERASED, Content, Event, Words, stored
-from perdure.core.request import RECALL, File, Prompt, Remedy, Settings, ToolCall, ToolSpec
+from perdure.core.request import (
+    RECALL,
+    Entry,
+    File,
+    Prompt,
+    Remedy,
+    Settings,
+    Stay,
+    ToolCall,
+    ToolSpec,
+)
 from perdure.core.usage import Prices, Usage
 
 _NO_USAGE = Usage()
@@ -64,6 +74,7 @@ class MessageReceived(Event, frozen=True):
     context: Content[str] = "null"  # JSON
     files: Content[tuple[File, ...]] = ()
     output: Contract | None = None
+    pinned: bool = False
 
     def key(self) -> str:
         return message_key(self.id)
@@ -103,6 +114,14 @@ class MessageImported(Event, frozen=True):
         text = _spoken(self.text, self.calls, self.files)
         words = Words(text, _texts(self.files), self.name, self.said_ms)
         return None if self.role == "system" else words
+
+
+@stored("MessageUnpinned")
+class MessageUnpinned(Event, frozen=True):
+    turn: int
+
+    def key(self) -> str:
+        return f"unpin:{self.turn}"
 
 
 @stored("TurnResumed")
@@ -184,6 +203,7 @@ class TurnEnded(Event, frozen=True):
     usage: Usage = _NO_USAGE
     answer: int = 0  # the position of the reply that answered
     value: Content[str] = ""  # under a contract, the answer as JSON
+    clipped: bool = False  # the model saw only part of the turn's message
 
     def key(self) -> str:
         return end_key(self.turn)
@@ -218,6 +238,13 @@ class SchemaRefused(Event, frozen=True):
     call: str = ""
 
 
+@stored("ToolsRefused")
+class ToolsRefused(Event, frozen=True):
+    """This model takes no tools, and is not offered the optional ones again."""
+
+    model: str
+
+
 @stored("ModelConfigured")
 class ModelConfigured(Event, frozen=True):
     model: str
@@ -232,20 +259,38 @@ class NoteAdded(Event, frozen=True):
     reason: str
     before: int = 0  # an entry's id; by default the note goes last
     text: Content[str] = ERASED
+    stay: Stay = ""
 
 
 @stored("EntriesReplaced")
 class EntriesReplaced(Event, frozen=True):
-    """An empty stub removes its entry, unless that is a call or a result.
-
-    A replacement `on_trial` can be taken back, until the next reply or another kind of edit.
-    """
+    """A replacement `on_trial` can be taken back, until the next reply or another kind of edit."""
 
     reason: str
     entries: tuple[int, ...]
     stubs: Content[tuple[str, ...]] = ()
-    keep_files: bool = False
     on_trial: bool = False
+
+
+@stored("EntriesClipped")
+class EntriesClipped(Event, frozen=True):
+    """Each text is replaced by `limit` characters of itself, so the log holds no second copy.
+
+    `hint` ends the notice, with {id} for the entry and {offset} for where the gap starts.
+    """
+
+    reason: str
+    entries: tuple[int, ...]
+    limit: int
+    hint: str = ""
+
+
+@stored("EntriesRemoved")
+class EntriesRemoved(Event, frozen=True):
+    """A result takes its call with it. A reply with calls goes only when all their results do."""
+
+    reason: str
+    entries: tuple[int, ...]
 
 
 @stored("EntriesRestored")
@@ -278,14 +323,41 @@ class NativeDropped(Event, frozen=True):
     on_trial: bool = False
 
 
+class Identifier(Struct, frozen=True, array_like=True):
+    """An id, a path, an amount or the like, and an entry that holds it. Rank 0 matters most."""
+
+    text: str
+    entry: int
+    rank: int
+
+
+class Coverage(Struct, frozen=True):
+    """How many identifiers a cut took out of view, and how many its summary and its list have."""
+
+    found: int
+    in_summary: int
+    carried: int
+
+
 @stored("PrefixCut")
 class PrefixCut(Event, frozen=True):
-    """The view becomes: the `pinned` entries, the summary, and all from `keep_from` on."""
+    """The view becomes: pinned entries and those in `pinned`, a summary, and all from `keep_from`.
+
+    The summary is shown between `label` and `appendix`, which spells out `carried`.
+    """
 
     reason: str
     keep_from: int  # an entry's id, or 0 to keep none
     pinned: tuple[int, ...] = ()
     summary: Content[str] = ERASED
+    label: str = ""
+    appendix: Content[str] = ""
+    carried: Content[tuple[Identifier, ...]] = ()
+    coverage: Coverage | None = None
+
+    def entry(self, seq: int) -> Entry:
+        text = "\n".join(filter(None, (self.label, self.summary, self.appendix)))
+        return Entry(seq, "user", text, "summary")
 
 
 # Model attempts
@@ -364,6 +436,9 @@ class SideCallOpened(Event, frozen=True):
     follow_up: bool = False
     prompt: Content[Prompt] = _ERASED_PROMPT
 
+    def objects(self) -> tuple[str, ...]:
+        return tuple(file.digest for file in self.prompt.files)
+
 
 @stored("SideCallAbandoned")
 class SideCallAbandoned(Event, frozen=True):
@@ -394,6 +469,7 @@ class ToolReturned(Event, frozen=True):
     whole: Content[str] = ""
     files: Content[tuple[File, ...]] = ()
     echo: bool = False
+    stay: Stay = ""
 
     def key(self) -> str:
         return f"result:{self.reply}:{self.index}"
@@ -405,3 +481,22 @@ class ToolReturned(Event, frozen=True):
         text, whole = ("", (self.whole,)) if self.whole else (self.text, ())
         words = Words(_spoken(text, (), self.files), (*whole, *_texts(self.files)))
         return None if self.echo else words
+
+
+# Every event that can change a request other than by adding to its end
+EDITS = (
+    InstructionsSet,
+    ToolsOffered,
+    ToolsRefused,
+    SchemaSet,
+    SchemaRefused,
+    ModelConfigured,
+    NoteAdded,
+    EntriesReplaced,
+    EntriesClipped,
+    EntriesRemoved,
+    EntriesRestored,
+    FilesReplaced,
+    NativeDropped,
+    PrefixCut,
+)

@@ -26,6 +26,8 @@ class Limits:
     """Deaths of the process in a row during one request or tool call, before it is given up."""
     max_parallel_tools: int = 32
     """Calls of one step that run at the same time."""
+    max_inline_chars: int = 64_000
+    """A longer tool result is stored as an object, and the model sees no more of it than this."""
     strict_call_ids: bool = False
     """Fail an attempt that reuses a call id from an earlier reply, instead of renaming the call."""
     follow_up_s: float = 30.0
@@ -39,6 +41,7 @@ class Limits:
             if value is None and field.name in ("max_steps", "retry_for_s"):
                 continue
             least = 1 if field.name in ("max_steps", "max_crashes", "max_parallel_tools") else 0
+            least = 1000 if field.name == "max_inline_chars" else least
             whole = not field.name.endswith("_s")
             if not isinstance(value, int if whole else int | float) or not value >= least:
                 kind = "whole number" if whole else "number"

@@ -9,7 +9,7 @@ open until it is resumed, in a new epoch, or until the next message closes it. T
 the events that `plan` returns and asks again; when no event is owed, it starts the effects and
 attempts. Every rule about order is here:
 
-- One turn runs at a time, in the order of the messages.
+- One turn runs at a time, in the order of the messages, and none starts while a chore is owed.
 - No request is sent while a tool call is unanswered, or while a component has work to prepare.
 - Components are asked in order, and the first that has work holds up the rest.
 - No request is sent that is estimated not to fit.
@@ -59,7 +59,7 @@ def plan(fold: Fold, moment: Moment) -> Plan:
     thread = fold.thread
     turn = thread.active
     if turn is None or turn.id in thread.cancelled:
-        return [Halt()] if moment.running else _between_turns(moment)
+        return _between_turns(fold, moment)
     if _MAIN in moment.running:
         return ()
     if turn.message.model and turn.message.model not in moment.picks:
@@ -71,6 +71,10 @@ def plan(fold: Fold, moment: Moment) -> Plan:
         waits = turn.pending() and not (turn.parked or moment.running)
         return [ev.TurnParked(turn.id)] if waits else ()
     return _request(fold, moment, turn)
+
+
+def chores(fold: Fold, moment: Moment) -> Work:
+    return next(filter(None, (part.chores(state, moment) for part, state in fold.parts)), ())
 
 
 def follow_ups(fold: Fold, moment: Moment) -> list[Effect]:
@@ -104,10 +108,16 @@ async def _resolve_pick(turn: Turn, runtime: Runtime) -> Sequence[Event]:
     return ()
 
 
-def _between_turns(moment: Moment) -> Plan:
+def _between_turns(fold: Fold, moment: Moment) -> Plan:
     thread = moment.thread
+    work = () if thread.active else chores(fold, moment)
+    if moment.running:
+        under_way = any(isinstance(item, Effect) and item.key in moment.running for item in work)
+        return work if under_way else [Halt()]
     if thread.turn and thread.turn.id in thread.cancelled:
         return _end(thread.turn, "cancelled")
+    if work:
+        return work
     if not thread.inbox or thread.inbox[0].seq > moment.admit:
         return ()
     return _end(thread.turn, "closed") if thread.turn else [ev.TurnStarted(thread.inbox[0].seq)]
@@ -173,7 +183,9 @@ def _too_large(thread: Thread, model: ModelInfo) -> str:
     tokens = view.size(model.id)
     tools = sum(spec.tokens() for spec in view.tools)
     message = sum(entry.tokens() for entry in view.entries if entry.id == turn.id)
+    pinned = sum(e.tokens() for e in view.entries if e.stay == "pinned" and e.id != turn.id)
     _, part, remedy = max(
+        (pinned, "the pinned messages", "Unpin some with thread.unpin or `perdure unpin`"),
         (view.fixed_tokens - tools, "the instructions", "Shorten them"),
         (tools, "the tool specifications", "Offer fewer tools"),
         (
@@ -181,7 +193,7 @@ def _too_large(thread: Thread, model: ModelInfo) -> str:
             "the message",
             "Send a shorter one" + " or fewer files" * bool(turn.message.files),
         ),
-        (view.entry_tokens - message, "the conversation's history", "Turn compaction on"),
+        (view.entry_tokens - message - pinned, "the conversation's history", "Turn compaction on"),
         (model.reserve, "the room reserved for the reply", "Lower max_output"),
     )
     refusal = f" {turn.attempts.detail}" if turn.attempts.cause == OVERFLOW else ""

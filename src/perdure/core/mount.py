@@ -6,8 +6,9 @@ from typing import Any
 
 import msgspec
 
-from perdure.core.component import Component, Tool
+from perdure.core.component import Component, OwnTool, Tool
 from perdure.core.event import Record, Unknown
+from perdure.core.request import RECALL
 from perdure.core.thread import Thread
 from perdure.errors import ConfigError, StoreError
 
@@ -21,10 +22,12 @@ class Mount:
         if twice := _repeated(component.name for component in components):
             raise ConfigError(f"The component {twice!r} is mounted twice. Keep one.")
         tools = [tool for component in components for tool in component.tools]
-        if twice := _repeated(tool.spec.name for tool in tools):
+        if twice := _repeated(tool.spec.name for tool in tools if tool.spec.name != RECALL):
             raise ConfigError(
                 f"Two tools are named {twice!r}. Rename one, for example with @tool(name=...)."
             )
+        if any(tool.spec.name == RECALL and type(tool) is not OwnTool for tool in tools):
+            raise ConfigError(f"The tool name {RECALL!r} is reserved. Use @tool(name=...).")
         outputs = [c.name for c in components if c.role == "output"]
         if len(outputs) != 1:
             raise ConfigError(f"Mount exactly one output strategy; this agent has {outputs}.")

@@ -18,12 +18,14 @@ RECALL = "recall"  # the reserved name of the tool that reads a thread's own log
 
 Role = Literal["user", "assistant", "tool"]
 Kind = Literal["message", "note", "summary"]
+Stay = Literal["", "pinned", "transient"]  # outlives every compaction, or leaves at the next
 
 
-class ToolSpec(Struct, frozen=True):
+class ToolSpec(Struct, frozen=True, omit_defaults=True):
     name: str
     description: str
     parameters: str  # a JSON Schema, encoded
+    optional: bool = False  # a model that takes no tools can do without it
 
     def tokens(self) -> int:
         return FRAME_TOKENS + estimate_tokens(self.name + self.description + self.parameters)
@@ -74,7 +76,10 @@ class Native(Struct, frozen=True, omit_defaults=True):
 
 
 class Entry(Struct, frozen=True, omit_defaults=True):
-    """One item that the model sees. `id` is the position of the event that it came from."""
+    """One item that the model sees. `id` is the position of the event that it came from.
+
+    A filler that keeps the roles alternating has the negative of its neighbour's.
+    """
 
     id: int
     role: Role
@@ -86,6 +91,7 @@ class Entry(Struct, frozen=True, omit_defaults=True):
     length: int = 0  # characters in the whole value, when `text` stands in for it
     files: tuple[File, ...] = ()
     native: Native | None = None
+    stay: Stay = ""
 
     def tokens(self) -> int:
         size = (
@@ -149,9 +155,11 @@ class Prompt(Struct, frozen=True, omit_defaults=True):
     text: str
     max_output: int
     schema: str = ""  # a JSON Schema for the answer, encoded
+    files: tuple[File, ...] = ()
 
     def tokens(self) -> int:
-        return 2 * FRAME_TOKENS + estimate_tokens(self.instructions + self.text + self.schema)
+        text = estimate_tokens(self.instructions + self.text + self.schema)
+        return 2 * FRAME_TOKENS + text + sum(file.tokens() for file in self.files)
 
 
 class Request(Struct, frozen=True):

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -62,14 +63,24 @@ def estimate_tokens(text: str) -> int:
 def clip(text: str, limit: int, *, length: int = 0, hint: str = "") -> str:
     """Keep the start and the end within `limit` characters, around a notice of what is missing.
 
-    `length` is that of the whole value, when `text` is itself a clip. The notice is always kept.
+    `length` is that of the whole value, when `text` is itself a clip. The notice is always kept,
+    and ends with `hint`, in which {offset} stands for where the gap starts.
     """
     if len(text) <= limit:
         return text
     length = max(length, len(text))
     notice = "\n[... {:,} of {:,} characters left out.{} ...]\n"
-    room = max(0, limit - len(notice.format(length, length, hint)))
+    room = max(0, limit - len(notice.format(length, length, hint)) - 1)
     tail = room // 4
-    return (
-        text[: room - tail] + notice.format(length - room, length, hint) + text[len(text) - tail :]
-    )
+    gap = notice.format(length - room, length, hint.replace("{offset}", str(room - tail)))
+    return text[: room - tail] + gap + text[len(text) - tail :] if room else gap.strip()
+
+
+def excerpt(text: str, query: str, limit: int) -> tuple[int, str]:
+    """Up to `limit` characters around the most telling part of the query, and where they start."""
+    words = sorted(re.findall(r"\w+", query)[:50], key=lambda word: (word.isalpha(), -len(word)))
+    for wanted in (query.strip()[:200], *words) if len(text) > limit else ():
+        if found := re.search(re.escape(wanted), text, re.IGNORECASE):
+            start = max(0, min(found.start() - limit // 3, len(text) - limit))
+            return start, text[start : start + limit]
+    return 0, text[:limit]

@@ -13,14 +13,14 @@ from msgspec.structs import replace
 
 from perdure.core import events as ev
 from perdure.core.event import Record
-from perdure.core.request import Entry, Native, Prompt, Request, Settings, ToolCall
+from perdure.core.request import Entry, Native, Prompt, Request, Settings, Stay, ToolCall
 from perdure.core.text import estimate_tokens
 from perdure.core.usage import Usage
 from perdure.core.view import Anchor, View
 
 Status = Literal["running", "waiting", "idle", "failed"]
 
-OPENING = "[The conversation begins.]"
+NOTHING_SAID = "[The user said nothing here.]"
 NO_ANSWER = {
     "cancelled": "[The user stopped this turn before it was answered.]",
     "closed": "[This turn failed before it was answered.]",
@@ -80,6 +80,7 @@ class Turn(Struct):
     usage: Usage = field(default_factory=Usage)
     asks: dict[str, Ask] = field(default_factory=dict)  # of this step
     parked: bool = False
+    clipped: bool = False  # its message
 
     def pending(self) -> list[ev.Asked]:
         return [ask.asked for ask in self.asks.values() if ask.answer is None]
@@ -131,7 +132,8 @@ class Thread(Struct):
         if not call:
             return self.view.request(model, settings)
         side = self.side_calls[call]
-        prompt, entries = side.prompt, [Entry(0, "user", side.prompt.text)]
+        prompt = side.prompt
+        entries = [Entry(0, "user", prompt.text, files=prompt.files)]
         schema = "" if model in side.unenforced else prompt.schema
         return Request(settings, prompt.instructions, (), entries, prompt.max_output, schema)
 
@@ -156,8 +158,9 @@ class Thread(Struct):
             raise ValueError("history is imported into an open turn")
         if event.role == "system":
             return
-        if not view.entries and event.role != "user":  # most providers want the user to begin
-            view.add(Entry(0, "user", OPENING, "note"))
+        # Some providers want the user to begin, and to speak between two replies.
+        if event.role == "assistant" and (not view.entries or view.entries[-1].role == "assistant"):
+            view.add(Entry(-seq, "user", NOTHING_SAID, "note"))
         calls = _calls(seq, event.calls, event.call_count)
         if not view.call_ids.isdisjoint(ids := {call.id for call in calls}) or len(ids) < len(
             calls
@@ -166,6 +169,13 @@ class Thread(Struct):
         answers = view.unanswered() if event.role == "tool" else None
         entry = Entry(seq, event.role, event.text, "message", calls, answers, event.error)
         view.add(replace(entry, files=event.files) if event.files else entry)
+
+    def _message_unpinned(self, record: Record, event: ev.MessageUnpinned) -> None:
+        self.view.unpin(event.turn)
+        self.inbox = [
+            replace(m, event=replace(m.event, pinned=False)) if m.seq == event.turn else m
+            for m in self.inbox
+        ]
 
     def _turn_resumed(self, record: Record, event: ev.TurnResumed) -> None:
         turn = self.turn
@@ -193,7 +203,9 @@ class Thread(Struct):
             raise ValueError(f"turn {event.turn} starts out of order")
         self.last_turn = message.seq
         self.turn = Turn(message.seq, message.event, message.at_ms)
-        self.view.add(Entry(message.seq, "user", message.event.text, files=message.event.files))
+        sent = message.event
+        stay: Stay = "pinned" if sent.pinned else ""
+        self.view.add(Entry(message.seq, "user", sent.text, files=sent.files, stay=stay))
 
     def _turn_failed(self, record: Record, event: ev.TurnFailed) -> None:
         self.open_turn().failed = True
@@ -221,11 +233,14 @@ class Thread(Struct):
     def _schema_refused(self, record: Record, event: ev.SchemaRefused) -> None:
         (self.side_calls[event.call] if event.call else self.view).unenforced.add(event.model)
 
+    def _tools_refused(self, record: Record, event: ev.ToolsRefused) -> None:
+        self.view.toolless.add(event.model)
+
     def _model_configured(self, record: Record, event: ev.ModelConfigured) -> None:
         self.settings[event.model] = event.settings
 
     def _note_added(self, record: Record, event: ev.NoteAdded) -> None:
-        note, turn = Entry(record.seq, "user", event.text, "note"), self.turn
+        note, turn = Entry(record.seq, "user", event.text, "note", stay=event.stay), self.turn
         if turn and turn.exchange:
             turn.exchange.notes.append(note)
             return
@@ -235,6 +250,14 @@ class Thread(Struct):
 
     def _entries_replaced(self, record: Record, event: ev.EntriesReplaced) -> None:
         self.view.replace(event)
+
+    def _entries_clipped(self, record: Record, event: ev.EntriesClipped) -> None:
+        self.view.clip(event)
+        if self.turn and self.turn.id in event.entries:
+            self.turn.clipped = True
+
+    def _entries_removed(self, record: Record, event: ev.EntriesRemoved) -> None:
+        self.view.remove(event)
 
     def _entries_restored(self, record: Record, event: ev.EntriesRestored) -> None:
         self.view.restore()
@@ -246,7 +269,7 @@ class Thread(Struct):
         self.view.drop_native(event)
 
     def _prefix_cut(self, record: Record, event: ev.PrefixCut) -> None:
-        if self.turn and self.turn.exchange:
+        if self.turn and self.turn.exchange and not event.keep_from:
             raise ValueError("a cut falls between a tool call and its result")
         self.view.cut(record.seq, event)
 
@@ -322,6 +345,7 @@ class Thread(Struct):
             error=event.error,
             length=event.length,
             files=event.files,
+            stay=event.stay,
         )
         if all(exchange.results):
             for entry in filter(None, (*exchange.results, *exchange.notes)):
@@ -340,6 +364,7 @@ def _calls(seq: int, calls: tuple[ToolCall, ...], count: int) -> tuple[ToolCall,
 _RULES: dict[type, Callable[[Thread, Record, Any], None]] = {
     ev.MessageReceived: Thread._message_received,
     ev.MessageImported: Thread._message_imported,
+    ev.MessageUnpinned: Thread._message_unpinned,
     ev.TurnResumed: Thread._turn_resumed,
     ev.CancelRequested: Thread._cancel_requested,
     ev.Answered: Thread._answered,
@@ -352,9 +377,12 @@ _RULES: dict[type, Callable[[Thread, Record, Any], None]] = {
     ev.ToolsOffered: Thread._tools_offered,
     ev.SchemaSet: Thread._schema_set,
     ev.SchemaRefused: Thread._schema_refused,
+    ev.ToolsRefused: Thread._tools_refused,
     ev.ModelConfigured: Thread._model_configured,
     ev.NoteAdded: Thread._note_added,
     ev.EntriesReplaced: Thread._entries_replaced,
+    ev.EntriesClipped: Thread._entries_clipped,
+    ev.EntriesRemoved: Thread._entries_removed,
     ev.FilesReplaced: Thread._files_replaced,
     ev.NativeDropped: Thread._native_dropped,
     ev.EntriesRestored: Thread._entries_restored,

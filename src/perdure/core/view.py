@@ -13,11 +13,13 @@ from msgspec.structs import replace
 from perdure.core import events as ev
 from perdure.core.event import ERASED
 from perdure.core.request import Entry, File, Request, Settings, ToolCall, ToolSpec
-from perdure.core.text import estimate_tokens
+from perdure.core.text import clip, estimate_tokens
 
 # Below this, a count says more about the provider's framing than about its tokenizer.
 _SAMPLE_TOKENS = 200
 _MAX_GROWTH = 4.0
+SILENT_CUT = 0.6  # a count below this share of the estimate is not believed
+CALLS_LEFT_OUT = "[The tool calls that were made here are left out.]"
 
 
 class Anchor(Struct, frozen=True):
@@ -28,12 +30,21 @@ class Anchor(Struct, frozen=True):
     reported: int
 
 
+def clipped(entry: Entry, event: ev.EntriesClipped) -> Entry:
+    if len(entry.text) <= event.limit:
+        return entry
+    hint, length = event.hint.replace("{id}", str(entry.id)), entry.length or len(entry.text)
+    text = clip(entry.text, event.limit, length=length, hint=hint)
+    return replace(entry, text=text, length=length, native=None)
+
+
 class View(Struct):
     sections: dict[str, str] = field(default_factory=dict)
     instructions: str = ""
     tools: tuple[ToolSpec, ...] = ()
     schema: str = ""
     unenforced: set[str] = field(default_factory=set)  # models that refused the schema
+    toolless: set[str] = field(default_factory=set)  # models that refused the optional tools
     entries: list[Entry] = field(default_factory=list)
     call_ids: set[str] = field(default_factory=set)
     on_trial: dict[int, Entry] = field(default_factory=dict)  # entries as before such edits
@@ -47,15 +58,18 @@ class View(Struct):
     def tokens(self) -> int:
         return self.fixed_tokens + self.entry_tokens
 
-    def size(self, model: str, tokens: int | None = None) -> int:
-        """The request's size as `model` would count it, now or if the estimate were `tokens`.
+    def size(self, model: str) -> int:
+        """The request's size as `model` would count it.
 
-        A report can only raise the estimate: a server that cuts prompts reports too little.
+        A report below the estimate holds only until an edit, and only if it is plausible: a
+        server that cuts prompts reports too little.
         """
-        tokens = self.tokens if tokens is None else tokens
-        anchor = self.anchor
-        if anchor is None or anchor.model != model or anchor.reported <= anchor.estimated:
+        tokens, anchor = self.tokens, self.anchor
+        if anchor is None or anchor.model != model:
             return tokens
+        if anchor.reported <= anchor.estimated:
+            plausible = anchor.reported >= SILENT_CUT * anchor.estimated
+            return tokens - (anchor.estimated - anchor.reported) if plausible else tokens
         scale = anchor.reported / max(1, anchor.estimated)
         if tokens <= anchor.estimated:
             return round(tokens * scale)
@@ -64,13 +78,16 @@ class View(Struct):
 
     def request(self, model: str, settings: Settings) -> Request:
         schema = "" if model in self.unenforced else self.schema
+        tools = self.tools
+        if model in self.toolless:
+            tools = tuple(tool for tool in tools if not tool.optional)
         limit = settings.max_output
-        return Request(settings, self.instructions, self.tools, self.entries, limit, schema)
+        return Request(settings, self.instructions, tools, self.entries, limit, schema)
 
     def unproven(self) -> list[Entry]:
         """The newest entries, which no provider has accepted yet."""
         start = len(self.entries)
-        while start and self.entries[start - 1].id > self.accepted:
+        while start and abs(self.entries[start - 1].id) > self.accepted:
             start -= 1
         return self.entries[start:]
 
@@ -121,19 +138,39 @@ class View(Struct):
     def replace(self, event: ev.EntriesReplaced) -> None:
         stubs = dict(zip(event.entries, event.stubs or [ERASED] * len(event.entries), strict=True))
 
-        def stub(old: Entry) -> Entry | None:
-            if not (stubs[old.id] or old.calls or old.answers):
-                return None
+        def stub(old: Entry) -> Entry:
             return replace(
                 old,
                 text=stubs[old.id],
                 calls=tuple(ToolCall(call.id, call.name) for call in old.calls),
                 length=old.length or len(old.text),
-                files=old.files if event.keep_files else (),
+                files=(),
                 native=None,
             )
 
         self._edit(stubs, stub, event.on_trial)
+
+    def clip(self, event: ev.EntriesClipped) -> None:
+        self._edit(event.entries, lambda old: clipped(old, event))
+
+    def remove(self, event: ev.EntriesRemoved) -> None:
+        gone, before = set(event.entries), self.entries
+        answered = {entry.answers.id for entry in before if entry.answers and entry.id in gone}
+        self.entries = []
+        for entry in before:
+            calls = tuple(call for call in entry.calls if call.id not in answered)
+            if calls == entry.calls:
+                self.entries += [entry] if calls or entry.id not in gone else []
+            elif calls or entry.text.strip():
+                self.entries.append(replace(entry, calls=calls, native=None))
+                self.entries += [] if calls else [Entry(-entry.id, "user", CALLS_LEFT_OUT, "note")]
+        self.entry_tokens = sum(entry.tokens() for entry in self.entries)
+        pairs = enumerate(zip(before, self.entries, strict=False))
+        self._unbind(next((i for i, (old, new) in pairs if old is not new), len(self.entries)))
+
+    def unpin(self, entry_id: int) -> None:
+        if (index := self.index(entry_id)) is not None:
+            self.entries[index] = replace(self.entries[index], stay="")
 
     def replace_files(self, event: ev.FilesReplaced) -> None:
         places = set(event.places)
@@ -161,16 +198,15 @@ class View(Struct):
         pinned = [
             entry
             for entry in self.entries[:start]
-            if entry.id in event.pinned and entry.role != "tool" and not entry.calls
+            if entry.role == "user" and (entry.id in event.pinned or entry.stay == "pinned")
         ]
-        summary = Entry(seq, "user", event.summary, "summary")
-        self.entries = [*pinned, summary, *self.entries[start:]]
+        self.entries = [*pinned, event.entry(seq), *self.entries[start:]]
         self.entry_tokens = sum(entry.tokens() for entry in self.entries)
         self.call_ids = {call.id for entry in self.entries for call in entry.calls}
         self._unbind(0)
 
     def _edit(
-        self, ids: Iterable[int], change: Callable[[Entry], Entry | None], on_trial: bool = False
+        self, ids: Iterable[int], change: Callable[[Entry], Entry], on_trial: bool = False
     ) -> None:
         left, first = set(ids), len(self.entries)
         originals = {entry.id: entry for entry in self.entries} | self.on_trial if on_trial else {}
@@ -180,13 +216,15 @@ class View(Struct):
             if (old := self.entries[index]).id in left:
                 left.remove(old.id)
                 new, first = change(old), index
-                self.entries[index : index + 1] = [new] if new else []
-                self.entry_tokens += (new.tokens() if new else 0) - old.tokens()
+                self.entries[index] = new
+                self.entry_tokens += new.tokens() - old.tokens()
         self._unbind(first)
         self.on_trial = originals
 
     def _unbind(self, start: int) -> None:
         self.on_trial = {}  # they may hold reasoning that is bound to what has changed
+        if self.anchor and self.anchor.reported < self.anchor.estimated:
+            self.anchor = None  # what we overestimated may be what has left
         for index in range(start, len(self.entries)):
             if (native := self.entries[index].native) and native.bound:
                 self.entries[index] = replace(self.entries[index], native=None)

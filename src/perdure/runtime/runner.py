@@ -74,6 +74,7 @@ class _Job:
     interrupted: Callable[[], Sequence[Event]]
     follow_up: bool
     flight: Flight | None = None
+    chore: bool = False  # there is no turn that it could fail
     task: asyncio.Task[Sequence[Event]] | None = None
     cancelled: bool = False
 
@@ -223,8 +224,7 @@ class Runner:
         moment = self.moment(now)
         starting = [] if self._stopping else self._derive(moment, emit)
         if batch:
-            owes_more = any(job.follow_up for job in starting) or self.following_up
-            await self._commit(batch, now, self._standing(owes_more))
+            await self._commit(batch, now, self._standing(bool(starting or self._jobs)))
         del self._outcomes[: len(outcomes)]
         for outcome in outcomes:
             if outcome.saved and not outcome.saved.done():
@@ -278,9 +278,9 @@ class Runner:
                 raise
             return self._failure(error)
 
-    def _standing(self, owes_follow_up: bool) -> Standing:
+    def _standing(self, owes_more: bool) -> Standing:
         status = self._fold.thread.status
-        return Standing(status, self._due_ms if owes_follow_up or status == "running" else None)
+        return Standing(status, self._due_ms if owes_more or status == "running" else None)
 
     async def _commit(self, batch: list[Event], now: int, standing: Standing) -> None:
         if self._stopping:  # follow-ups were not asked for, so have the next runner look
@@ -314,9 +314,11 @@ class Runner:
 
     async def _release(self) -> None:
         store = self._host.store
-        owed = {effect.key for effect in machine.follow_ups(self._fold, self.moment(now_ms()))}
-        standing = self._standing(bool(owed))
-        if owed and owed <= self._broken and standing.status != "running":
+        moment = self.moment(now_ms())
+        owed = {effect.key for effect in machine.follow_ups(self._fold, moment)}
+        chores = not self.thread.active and machine.chores(self._fold, moment)
+        standing = self._standing(bool(owed or chores))
+        if owed and owed <= self._broken and not chores and standing.status != "running":
             standing = Standing(standing.status, now_ms() + FOLLOW_UP_RETRY_MS)
         await snapshot_if_useful(store, self.log.id, self._fold)
         await self._see_through(
@@ -367,6 +369,7 @@ class Runner:
                 partial(effect.run, self._services),
                 lambda: effect.interrupted,
                 follow_up,
+                chore=not (follow_up or self.thread.active),
             )
         ]
 
@@ -400,7 +403,12 @@ class Runner:
             events = job.interrupted()
         elif (error := task.exception()) is None:
             events = task.result()
-        elif isinstance(error, StoreError) or job.flight or not isinstance(error, Exception):
+        elif (
+            job.flight
+            or job.chore
+            or isinstance(error, StoreError)
+            or not isinstance(error, Exception)
+        ):
             self._fatal, events = error, ()
         elif job.follow_up:
             logger.error("Follow-up work %s failed, and stays owed", job.key, exc_info=error)

@@ -247,3 +247,25 @@ async def _let_go(engine: Engine, seat: Seat, over: bool) -> None:
     # Nobody is waited for, so a runner with no follow-up work is about to leave by itself.
     while seat.task and not (seat.waiters or (seat.runner and seat.runner.following_up)):
         await asyncio.wait([seat.task], timeout=POLL_S)
+
+
+async def recorded(engine: Engine, seat: Seat, key: str) -> Record | None:
+    """Run the thread's chores until an event with `key` is in its log. None if it parks first."""
+    waiter = Waiter(0, live=True)
+    seat.join(waiter)
+    over = False
+    try:
+        while True:
+            waiter.changed.clear()
+            found = await engine.store.find(seat.log.id, key)
+            if found or await _parked(engine, seat):
+                over = True
+                return found
+            if waiter.error:
+                raise waiter.error
+            await engine.start(seat)
+            await waiter.changed.wait()
+    finally:
+        seat.leave(waiter)
+        if not (engine.serving or seat.waiters):
+            await _let_go(engine, seat, over and not (seat.runner and seat.runner.in_turn))

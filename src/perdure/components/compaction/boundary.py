@@ -10,34 +10,47 @@ class Span(NamedTuple):
     """A planned cut."""
 
     entries: Sequence[Entry]  # all that comes before the cut
-    pinned: tuple[int, ...]  # those of them that stay word for word
+    dropped: Sequence[Entry]  # those of them that do not stay word for word
+    turn: int
     keep_from: int
 
     @property
-    def dropped(self) -> list[Entry]:
-        return [entry for entry in self.entries if entry.id not in self.pinned]
+    def freed_tokens(self) -> int:
+        return tokens(self.dropped)
 
     @property
-    def freed_tokens(self) -> int:
-        return sum(entry.tokens() for entry in self.dropped)
+    def new(self) -> list[Entry]:
+        """What the cut takes away that no summary covers yet."""
+        return [
+            entry
+            for entry in self.dropped
+            if entry.kind == "message" or (entry.kind == "note" and entry.stay != "transient")
+        ]
+
+
+def tokens(entries: Sequence[Entry]) -> int:
+    return sum(entry.tokens() for entry in entries)
+
+
+def stays(entry: Entry, turn: int) -> bool:
+    return entry.id == turn or entry.stay == "pinned"
 
 
 def choose_span(entries: Sequence[Entry], turn: int, keep_tokens: int, most_tokens: int) -> Span:
     """Keep the newest entries up to `keep_tokens`, or the newest exchange up to `most_tokens`."""
-    pinned_tokens = sum(entry.tokens() for entry in entries if entry.id == turn)
-    start, kept = len(entries), pinned_tokens
+    # What stays costs the same on either side of the cut.
+    start, kept = len(entries), tokens([entry for entry in entries if stays(entry, turn)])
     for index in range(len(entries) - 1, -1, -1):
         entry = entries[index]
-        kept += 0 if entry.id == turn else entry.tokens()
+        kept += 0 if stays(entry, turn) else entry.tokens()
         if entry.role == "tool":
             continue
-        newest = start == len(entries)
         if entry.kind == "summary":
             break
-        # The open turn's message costs the same on either side of the cut.
-        if entry.id != turn and kept > (most_tokens if newest else min(keep_tokens, most_tokens)):
+        allowed = most_tokens if start == len(entries) else min(keep_tokens, most_tokens)
+        if kept > allowed and not stays(entry, turn):
             break
         start = index
     before = entries[:start]
-    pinned = tuple(entry.id for entry in before if entry.id == turn)
-    return Span(before, pinned, entries[start].id if start < len(entries) else 0)
+    dropped = [entry for entry in before if not stays(entry, turn)]
+    return Span(before, dropped, turn, entries[start].id if start < len(entries) else 0)

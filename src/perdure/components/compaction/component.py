@@ -1,213 +1,211 @@
 """When to clip and when to cut.
 
+    always:              clip long results, and at a turn's start long earlier messages
+    above the threshold: prune, and stub old results --> enough? --> send
+                                                           '--> summarise --> refused, and no fit
+                                                                                '--> cut anyway
+
 Every pass makes the request smaller or records that it could not, so the passes end: in a request
 that fits, or in the core's one error that names what is too large.
 """
 
+import sys
 from collections.abc import Sequence
 from functools import partial
 
-from msgspec import Struct
+from msgspec import Struct, field
 
-from perdure.components.compaction.boundary import Span, choose_span
-from perdure.components.compaction.summary import LABEL, SUMMARY_PROMPT, NoSummary, summarise
+from perdure.components.compaction import trimming
+from perdure.components.compaction.boundary import choose_span, stays, tokens
+from perdure.components.compaction.checkpoint import Checkpoint
+from perdure.components.compaction.events import (
+    CompactionFinished,
+    CompactionRequested,
+    CompactionStarted,
+    SummaryRefused,
+)
+from perdure.components.compaction.recall import recall_tool
+from perdure.components.compaction.settings import CompactionSettings
+from perdure.components.compaction.summary import NoSummary
 from perdure.core import events as ev
 from perdure.core.attempts import UNAVAILABLE
-from perdure.core.component import Component, Effect, Moment, Runtime, Work
-from perdure.core.event import Event, Record, Source, stored
+from perdure.core.component import Component, Effect, Moment, Runtime, Tool, Work
+from perdure.core.event import Event, Record
 from perdure.core.machine import fail
 from perdure.core.request import Entry, ModelInfo
-from perdure.core.text import clip, estimate_tokens
 from perdure.core.thread import Thread, Turn
+from perdure.core.view import View
 from perdure.errors import ConfigError
-from perdure.models.model import Models, as_models
+from perdure.models.model import as_models
 
-NO_SUMMARY = (
-    "[Earlier messages were left out here to fit the context window, and no summary of them could "
-    "be written.]"
-)
-MIN_SPAN_SHARE = 0.1  # of the window; a smaller span is not worth a summary while the request fits
-MIN_CLIP_CHARS = 200
-MIN_SUMMARY_TOKENS = 1024
-
-
-@stored("SummaryRefused", ignorable=True)
-class SummaryRefused(Event, frozen=True):
-    """No summary came of this try, and the previous checkpoint stands."""
-
-    cause: str
+LABEL_TOKENS = 60  # around a summary
 
 
 class _State(Struct):
     tries: int = 0  # at a summary, ever: it makes each one's key new
+    refusals: int = 0  # since the last cut or request
     refused_at_tokens: int = 0  # the view's size at the last refusal since the last cut
     cut_after: int = -1  # the view's `accepted` at the last cut
+    started: int = 0  # the history's size when the compaction for this request began
+    has_left_out: bool = False
+    requests: list[CompactionRequested] = field(default_factory=list)
 
 
-class Compaction(Component[_State]):
-    """Keeps requests inside the window, by clipping long results and summarising old history.
-
-    It starts when a request and the room for its reply pass `threshold` of the window, and keeps
-    about the newest `keep` of the history. `model` writes the summaries, by default the agent's.
-    """
+class Compaction(CompactionSettings, Component[_State]):
+    """Keeps requests inside the window, and lets the model read back whatever that leaves out."""
 
     name = "compaction"
     role = "cuts"
     State = _State
 
-    def __init__(
-        self,
-        *,
-        enabled: bool = True,
-        model: Models | None = None,
-        threshold: float = 0.8,
-        keep: float = 0.5,
-        max_result_chars: int = 6000,
-        max_summary_tokens: int = 16000,
-        prompt: str = SUMMARY_PROMPT,
-    ) -> None:
-        if not (0 < threshold <= 1 and 0 <= keep < 1):
-            raise ConfigError("Compaction needs 0 < threshold <= 1 and 0 <= keep < 1.")
-        if max_result_chars < MIN_CLIP_CHARS or max_summary_tokens < 1:
-            raise ConfigError(
-                f"Compaction needs max_result_chars >= {MIN_CLIP_CHARS}, max_summary_tokens >= 1."
-            )
-        self.models = as_models(model) if model and enabled else ()
-        self._enabled = enabled
-        self._threshold = threshold
-        self._keep = keep
-        self._max_result_chars = max_result_chars
-        self._max_summary_tokens = max_summary_tokens
-        self._prompt = prompt
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.models = as_models(self.model) if self.model and self.enabled else ()
+        self.tools = [recall_tool(self.max_result_chars)] if self.recall and self.enabled else ()
 
     def check(self, models: Sequence[ModelInfo], own: Sequence[ModelInfo]) -> None:
-        for model in (*models, *own) if self._enabled else ():
+        for model in (*models, *own) if self.enabled else ():
             if model.window is None:
                 raise ConfigError(
                     f"The context window of {model.id} is not known. Check the model's name and "
                     "that its key is set, or pass Model(..., context_window=...) (--context-window "
                     "on the command line), or mount Compaction(enabled=False)."
                 )
-            if model in models and model.reserve >= self._threshold * model.window:
+            if model in models and model.reserve >= self.threshold * model.window:
                 raise ConfigError(
                     f"max_output of {model.id} ({model.reserve:,}) alone passes the compaction "
                     f"threshold of its window ({model.window:,}). Lower it, or raise the threshold."
                 )
 
     def fold(self, state: _State, record: Record, thread: Thread) -> None:
-        kind = type(record.event)
-        if kind is ev.PrefixCut:
-            state.tries += 1
-            state.refused_at_tokens, state.cut_after = 0, thread.view.accepted
-        elif kind is SummaryRefused:
-            state.tries += 1
+        event = record.event
+        if (type(event) is ev.ModelCalled and not event.call) or type(event) is ev.TurnStarted:
+            state.started = state.refusals = 0
+        elif type(event) is ev.MessageReceived or type(event) is ev.ToolReturned:
+            state.has_left_out |= any(file.text_tokens and file.original for file in event.files)
+        elif type(event) is ev.EntriesClipped:
+            state.has_left_out = True
+        elif type(event) is CompactionStarted:
+            state.started, state.has_left_out = event.history_tokens, True
+        elif type(event) is ev.PrefixCut:
+            state.tries, state.cut_after = state.tries + 1, thread.view.accepted
+            state.refusals = state.refused_at_tokens = 0
+            state.has_left_out = True
+        elif type(event) is SummaryRefused:
+            state.tries, state.refusals = state.tries + 1, state.refusals + 1
             state.refused_at_tokens = thread.view.tokens
+        elif type(event) is CompactionRequested:
+            state.requests.append(event)
+        elif type(event) is CompactionFinished:
+            state.requests = [asked for asked in state.requests if asked.id != event.id]
+
+    def offered(self, state: _State, moment: Moment) -> Sequence[Tool]:
+        return self.tools if state.has_left_out else ()
+
+    def chores(self, state: _State, moment: Moment) -> Work:
+        return self._on_demand(state, moment, "compaction:chore") if state.requests else ()
 
     def prepare(self, state: _State, moment: Moment) -> Work:
-        if not self._enabled:
+        if state.requests:
+            return self._on_demand(state, moment, self.name)
+        if not self.enabled:
             return ()
-        view, model = moment.thread.view, moment.usable_models()[0]
-        results = [entry for entry in view.unproven() if entry.role == "tool"]
-        if clipped := _clipped(results, self._max_result_chars, "long result"):
-            return clipped
-        size, window = view.size(model.id), model.window or 0
-        if size + model.reserve <= self._threshold * window:
+        view, turn, model = moment.thread.view, moment.turn, moment.usable_models()[0]
+        if work := trimming.clip_results(view, self, moment.limits.max_inline_chars):
+            return work
+        if view.accepted < turn.id:
+            finished = [e for e in _finished(view, turn.id) if e.kind == "message"]
+            pruned = trimming.prune(finished) if self.prune_every_turn else []
+            if work := pruned or trimming.clip_history(view, turn.id, self):
+                return work
+        size, share = view.size(model.id), self.stub_target if state.started else 1
+        if size + model.reserve <= share * self.threshold * (model.window or 0):
             return ()
-        return self._shrink(state, moment, model, size / max(1, view.tokens))
+        return self._shrink(state, moment, model, size)
 
-    def _shrink(self, state: _State, moment: Moment, model: ModelInfo, density: float) -> Work:
-        view, window = moment.thread.view, model.window or 0
+    def _shrink(self, state: _State, moment: Moment, model: ModelInfo, size: int) -> Work:
+        view, turn, window = moment.thread.view, moment.turn, model.window or 0
+        fits, density = size + model.reserve <= window, max(1, size / max(1, view.tokens))
         # From here on, sizes are in the view's own estimate.
-        limit = int((window - model.reserve) / density) - 1 - view.fixed_tokens
-        target = int((self._threshold * window - model.reserve) / density) - view.fixed_tokens
-        fits = view.entry_tokens <= limit
-        summary_room = int(self._summary_tokens(model) / density)
-        keep = min(int(self._keep * view.entry_tokens), int(self._keep * target))
-        span = choose_span(view.entries, moment.turn.id, keep, limit - summary_room)
-        new = sum(entry.tokens() for entry in span.dropped if entry.kind != "summary")
-        least = MIN_SPAN_SHARE * window / density
+        fixed = view.fixed_tokens + sum(
+            t.spec.tokens() for t in self.tools if not state.has_left_out
+        )
+        limit = int((window - model.reserve) / density) - 1 - fixed
+        target = int((self.threshold * window - model.reserve) / density) - fixed
+        most = limit - int(self.summary_tokens(model) / density) - self.list_tokens(model)
+        keep = int(self.keep * min(state.started or view.entry_tokens, target))
+        span = choose_span(view.entries, turn.id, keep, most - LABEL_TOKENS)
+        least = self.min_span * window / density
+        worthwhile = tokens([entry for entry in span.dropped if entry.kind != "summary"]) >= least
+        if not state.started and (worthwhile or not fits) and limit > 0:
+            going = [entry for entry in span.dropped if entry.id < view.accepted]
+            pruned = trimming.prune(_finished(view, turn.id), going)
+            if light := [*pruned, *trimming.stub_results(span, view.accepted, self)]:
+                return [CompactionStarted(view.entry_tokens), *light]
         if fits:
-            just_tried = state.cut_after == view.accepted or (
-                state.refused_at_tokens and view.tokens < state.refused_at_tokens + least
-            )
-            if just_tried or new < least:
+            waits = state.refused_at_tokens and view.tokens < state.refused_at_tokens + least
+            if state.cut_after == view.accepted or waits or tokens(span.new) < max(least, 1):
                 return ()
         elif limit <= 0:
             return ()  # no history is small enough; the core names what is too large
-        elif not new:  # only the turn's message and a summary are left
-            return _clip_to_fit(view.entries, limit)
-        elif not span.keep_from and view.entries[-1].role == "tool":
-            # The newest results alone are too much. Clips of them are more use than a summary.
-            start = max(i for i, entry in enumerate(view.entries) if entry.calls)
-            needed = [e for e in view.entries if e.id == moment.turn.id] + [view.entries[start]]
-            room = limit - summary_room - sum(entry.tokens() for entry in needed)
-            if clipped := _clip_to_fit(view.entries[start + 1 :], room):
-                return clipped
-        run = partial(self._cut, moment.turn, span, state.tries, density, fits)
-        return [Effect(self.name, run)]
+        elif not span.new:  # only a summary is left, and what must stay
+            return trimming.clip_to_fit(view.entries, limit, self)
+        elif not span.keep_from and (clips := self._clip_newest(view.entries, turn, most)):
+            return clips
+        checkpoint = Checkpoint(span, model, self, state.tries, density)
+        last_try = not fits and state.refusals + 1 >= self.summary_tries
+        return [Effect(self.name, partial(_cut, checkpoint, turn, fits, last_try))]
 
-    def _summary_tokens(self, model: ModelInfo) -> int:
-        """The room for a reply, which in a small window would be too little for a summary."""
-        least = min((model.window or 0) // 4, MIN_SUMMARY_TOKENS)
-        return min(max(model.reserve, least), self._max_summary_tokens)
-
-    async def _cut(
-        self, turn: Turn, span: Span, tries: int, density: float, fits: bool, runtime: Runtime
-    ) -> Sequence[Event]:
-        models = runtime.models(self.name)
-        writer, ids = models[0], [entry.id for entry in span.entries]
-        sources = (Source(min(ids), max(ids)),)
-        try:
-            text = LABEL + await summarise(
-                runtime,
-                span.entries,
-                models,
-                key=f"summary:{tries}",
-                instructions=self._prompt,
-                max_output=self._summary_tokens(writer),
-                window=writer.window or 0,
-                density=density,
-                sources=sources,
-            )
-            if Entry(0, "user", text).tokens() >= span.freed_tokens:
-                raise NoSummary("summary_too_long")
-        except NoSummary as refusal:
-            refused = SummaryRefused(refusal.cause)
-            if fits:
-                return [refused]
-            # History is not given up over a fault that will pass, or that a person can put right.
-            if refusal.cause in UNAVAILABLE or refusal.cause == "auth_failed":
-                detail = f"The conversation needs a summary to go on, and {refusal.detail}"
-                return [refused, fail(turn, refusal.cause, detail)]
-            earlier = [e.text.removesuffix(NO_SUMMARY) for e in span.entries if e.kind == "summary"]
-            text = "\n".join([*filter(None, map(str.strip, earlier)), NO_SUMMARY])
-            cut = ev.PrefixCut("no summary", span.keep_from, span.pinned, text, sources=sources)
-            return [refused, cut]
-        return [ev.PrefixCut("summary", span.keep_from, span.pinned, text, sources=sources)]
-
-
-def _clipped(entries: Sequence[Entry], limit: int, reason: str) -> list[Event]:
-    long = [entry for entry in entries if len(entry.text) > limit]
-    if not long:
-        return []
-    stubs = tuple(clip(entry.text, limit, length=entry.length) for entry in long)
-    sources = tuple(Source(entry.id, entry.id) for entry in long)
-    return [
-        ev.EntriesReplaced(
-            reason, tuple(e.id for e in long), stubs, keep_files=True, sources=sources
+    def _clip_newest(self, entries: Sequence[Entry], turn: Turn, room: int) -> list[Event]:
+        """If the newest results alone are too much, clips of them are more use than a summary."""
+        start = max((index for index, entry in enumerate(entries) if entry.calls), default=-1)
+        if entries[-1].role != "tool":
+            return []
+        needed = [entry for entry in entries if stays(entry, turn.id)] + [entries[start]]
+        return trimming.clip_to_fit(
+            entries[start + 1 :], room - LABEL_TOKENS - tokens(needed), self
         )
-    ]
+
+    def _on_demand(self, state: _State, moment: Moment, key: str) -> Work:
+        asked, thread = state.requests[0], moment.thread
+        view, turn = thread.view, thread.turn.id if thread.turn else 0
+        if not self.enabled:
+            return [CompactionFinished(asked.id, "disabled")]
+        if pruned := trimming.prune([e for e in _finished(view, turn) if e.kind == "message"]):
+            return pruned
+        model = (moment.usable_models() or moment.models)[0]
+        keep = int(self.keep * min(view.entry_tokens, self.threshold * (model.window or 0)))
+        span = choose_span(view.entries, turn, keep, sys.maxsize)
+        if not span.new:
+            return [CompactionFinished(asked.id, "nothing_to_compact")]
+        density = max(1, view.size(model.id) / max(1, view.tokens))
+        checkpoint = Checkpoint(span, model, self, state.tries, density, asked.guidance)
+        return [Effect(key, partial(_cut_on_demand, checkpoint, asked.id))]
 
 
-def _clip_to_fit(entries: Sequence[Entry], tokens: int) -> list[Event]:
-    """Clip the longest of `entries` to one length, the greatest at which all of them fit."""
-    if sum(entry.tokens() for entry in entries) <= tokens:
-        return []
-    texts = [(len(entry.text), estimate_tokens(entry.text)) for entry in entries]
-    room = tokens - sum(entry.tokens() for entry in entries) + sum(size for _, size in texts)
-    low, high = MIN_CLIP_CHARS, max(length for length, _ in texts) - 1
-    while low < high:
-        middle = (low + high + 1) // 2
-        needed = sum(1 + size * min(1, middle / max(1, length)) for length, size in texts)
-        low, high = (middle, high) if needed <= room else (low, middle - 1)
-    return _clipped(entries, low, "does not fit")
+def _finished(view: View, turn: int) -> list[Entry]:
+    """The entries of turns that have ended. With no open turn, all of them."""
+    return [entry for entry in view.entries if entry.id < turn or not turn]
+
+
+async def _cut(
+    checkpoint: Checkpoint, turn: Turn, fits: bool, last_try: bool, runtime: Runtime
+) -> Sequence[Event]:
+    try:
+        return [await checkpoint.summarised(runtime)]
+    except NoSummary as refusal:
+        refused = SummaryRefused(refusal.cause)
+        # History is not given up over a fault that will pass, or that a person can put right.
+        if not fits and (refusal.cause in UNAVAILABLE or refusal.cause == "auth_failed"):
+            detail = f"The conversation needs a summary to go on, and {refusal.detail}"
+            return [refused, fail(turn, refusal.cause, detail)]
+        return [refused, await checkpoint.bare(runtime)] if last_try else [refused]
+
+
+async def _cut_on_demand(checkpoint: Checkpoint, asked: str, runtime: Runtime) -> Sequence[Event]:
+    try:
+        cut = await checkpoint.summarised(runtime)
+    except NoSummary as refusal:
+        return [SummaryRefused(refusal.cause), CompactionFinished(asked, refusal.cause)]
+    freed = checkpoint.span.freed_tokens - cut.entry(0).tokens()
+    return [cut, CompactionFinished(asked, "", len(checkpoint.span.new), freed)]

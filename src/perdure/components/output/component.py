@@ -172,10 +172,12 @@ class Output(Component[_State]):
 
     def _accept(self, state: _State, turn: Turn, answer: Entry, value: str) -> list[Event]:
         sources = (Source(answer.id, answer.id),) if value else ()
-        ended = ev.TurnEnded(turn.id, "completed", turn.usage, answer.id, value, sources=sources)
+        ended = ev.TurnEnded(
+            turn.id, "completed", turn.usage, answer.id, value, turn.clipped, sources=sources
+        )
         if self._keep_rejected or not state.tries:
             return [ended]
-        return [ev.EntriesReplaced("repaired", tuple(state.tries), ("",) * len(state.tries)), ended]
+        return [ev.EntriesRemoved("repaired", tuple(state.tries)), ended]
 
     def _after_rejection(self, state: _State, rejected: OutputRejected, turn: Turn) -> Work:
         sources = (Source(rejected.reply, rejected.reply),)

@@ -13,6 +13,7 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, cast
 
+import msgspec
 from msgspec import Struct, field
 
 from perdure.components.context import ContextFunction, being_stopped
@@ -20,16 +21,16 @@ from perdure.components.tools.function import FunctionTool
 from perdure.components.tools.results import ToolError, describe
 from perdure.components.tools.signature import BadArguments, ToolContext
 from perdure.core import events as ev
-from perdure.core.component import Component, Effect, Moment, Runtime, Work
+from perdure.core.component import Component, Effect, Found, Moment, OwnTool, Place, Runtime, Work
 from perdure.core.event import Event, Record, stored
-from perdure.core.request import File, ToolCall
+from perdure.core.limits import Limits
+from perdure.core.request import File, Stay, ToolCall
 from perdure.core.text import clip
 from perdure.core.thread import Thread, Turn
 from perdure.errors import ConfigError, InputError
 from perdure.models.attachments import Attachment, prepare
 from perdure.runtime.workers import in_thread
 
-INLINE_CHARS = 64_000  # a longer result is stored as an object, and a clip of it stays inline
 MAX_RESULT_CHARS = 256_000_000
 
 UNKNOWN = (
@@ -112,11 +113,17 @@ class Tools(Component[_State]):
         return [self._effect(moment, turn, reply, i, exchange.calls[i]) for i in chosen]
 
     def _effect(self, moment: Moment, turn: Turn, reply: int, index: int, call: ToolCall) -> Effect:
-        tool = cast(FunctionTool, moment.tools[call.name])
-        mark = ToolStarted(reply, index)
-        # A call that may have to wait, or fail before it starts, is marked only when it does start.
-        late = bool(tool.slots or (self._make_deps and tool.signature.context_names))
-        run = functools.partial(self._run, tool, turn, mark, late, call)
+        tool, mark = (
+            cast(FunctionTool | OwnTool, moment.tools[call.name]),
+            ToolStarted(reply, index),
+        )
+        late = False
+        if isinstance(tool, OwnTool):
+            run = functools.partial(_run_own, tool, moment.thread, mark, call)
+        else:
+            # A call that may have to wait, or fail before it starts, is marked when it does start.
+            late = bool(tool.slots or (self._make_deps and tool.signature.context_names))
+            run = functools.partial(self._run, tool, turn, mark, late, call, moment.limits)
         return Effect(_key(index), run, () if late else (mark,), (ToolInterrupted(reply, index),))
 
     async def _run(
@@ -126,34 +133,53 @@ class Tools(Component[_State]):
         mark: ToolStarted,
         late: bool,
         call: ToolCall,
+        limits: Limits,
         runtime: Runtime,
     ) -> Sequence[Event]:
+        text, error, files = await self._outcome(tool, turn, mark, late, call, runtime)
+        if len(text) > MAX_RESULT_CHARS:
+            limit = f"{len(text):,} characters, and the limit is {MAX_RESULT_CHARS:,}"
+            text, error = f"The tool ran, but its result was dropped: it has {limit}.", True
+        text, length, whole = f"Error: {text}" if error else text, 0, ""
+        if len(text) > limits.max_inline_chars:
+            whole = await runtime.logs.put_object(text.encode())
+            text, length = clip(text, limits.max_inline_chars), len(text)
+        stay: Stay = "transient" if tool.transient else ""
+        return [
+            ev.ToolReturned(mark.reply, mark.index, error, length, text, whole, files, stay=stay)
+        ]
+
+    async def _outcome(
+        self,
+        tool: FunctionTool,
+        turn: Turn,
+        mark: ToolStarted,
+        late: bool,
+        call: ToolCall,
+        runtime: Runtime,
+    ) -> tuple[str, bool, tuple[File, ...]]:
+        """The result's text, whether it is an error, and its files."""
         context = await self._context(runtime, turn, mark) if tool.signature.context_names else None
         try:
             args, kwargs = tool.signature.bind(call.arguments, context)
         except BadArguments as error:
-            text = (
-                f"Invalid arguments for {call.name}: {describe(ToolError(error))}. Call it again."
-            )
-            return [await _returned(runtime, mark, text, error=True)]
+            return _invalid(call, error), True, ()
         except Exception as error:  # from a user's own validator
-            return [await _returned(runtime, mark, describe(error), error=True)]
+            return describe(error), True, ()
         if late and not await _take_slot(tool, mark, runtime):
-            text = "Not run: earlier calls of this tool timed out and are still running."
-            return [await _returned(runtime, mark, text, error=True)]
+            return "Not run: earlier calls of this tool timed out and are still running.", True, ()
         try:
             text, attachments = await tool.invoke(args, kwargs, _idempotency_key(runtime, mark))
         except (Exception, SystemExit, asyncio.CancelledError) as error:
             if being_stopped(error):
                 raise
             logger.debug("The tool %s raised", call.name, exc_info=error)
-            return [await _returned(runtime, mark, describe(error), error=True)]
+            return describe(error), True, ()
         try:
-            files = await self._stored(attachments, runtime) if attachments else ()
+            return text, False, await self._stored(attachments, runtime) if attachments else ()
         except InputError as error:
-            text = f"The tool ran, but a file that it returned cannot be used. {error}\n{text}"
-            return [await _returned(runtime, mark, text, error=True)]
-        return [await _returned(runtime, mark, text, error=False, files=files)]
+            problem = f"The tool ran, but a file that it returned cannot be used. {error}"
+            return f"{problem}\n{text}", True, ()
 
     async def _stored(
         self, attachments: Sequence[Attachment], runtime: Runtime
@@ -179,9 +205,9 @@ def _key(index: int) -> str:
 
 def _refusal(call: ToolCall, unanswered: int | None, moment: Moment) -> str:
     """Why a call must not run now, if there is a reason. `unanswered` is None if it never began."""
-    tool = cast(FunctionTool | None, moment.tools.get(call.name))
+    tool = moment.tools.get(call.name)
     if unanswered is not None:
-        if tool is None or tool.on_crash == "report":
+        if tool is None or (isinstance(tool, FunctionTool) and tool.on_crash == "report"):
             return UNKNOWN
         if unanswered >= moment.limits.max_crashes:
             return KILLER.format(count=unanswered)
@@ -205,17 +231,28 @@ async def _take_slot(tool: FunctionTool, mark: ToolStarted, runtime: Runtime) ->
     return True
 
 
-async def _returned(
-    runtime: Runtime, mark: ToolStarted, text: str, *, error: bool, files: tuple[File, ...] = ()
-) -> Event:
-    if len(text) > MAX_RESULT_CHARS:
-        limit = f"{len(text):,} characters, and the limit is {MAX_RESULT_CHARS:,}"
-        text, error = f"The tool ran, but its result was dropped: it has {limit}.", True
-    if error:
-        text = f"Error: {text}"
-    if len(text) <= INLINE_CHARS:
-        return ev.ToolReturned(mark.reply, mark.index, error, text=text, files=files)
-    whole = await runtime.logs.put_object(text.encode())
-    return ev.ToolReturned(
-        mark.reply, mark.index, error, len(text), clip(text, INLINE_CHARS), whole, files
+async def _run_own(
+    tool: OwnTool, thread: Thread, mark: ToolStarted, call: ToolCall, runtime: Runtime
+) -> Sequence[Event]:
+    given = {name: value for name, value in json.loads(call.arguments).items() if value is not None}
+    try:
+        arguments = msgspec.convert(given, tool.arguments, strict=False)
+    except msgspec.ValidationError as error:
+        found = Found(_invalid(call, error), error=True)
+    else:
+        found = await tool.run(runtime, thread, Place(mark.reply, mark.index), arguments)
+    returned = ev.ToolReturned(
+        mark.reply,
+        mark.index,
+        found.error,
+        text=f"Error: {found.text}" if found.error else found.text,
+        files=found.files,
+        echo=True,
+        stay="transient",
+        sources=found.sources,
     )
+    return [returned]
+
+
+def _invalid(call: ToolCall, error: Exception) -> str:
+    return f"Invalid arguments for {call.name}: {describe(ToolError(error))}. Call it again."

@@ -34,6 +34,7 @@ class _Options:
     on_crash: OnCrash = "rerun"
     timeout_s: float | None = None
     slots: Slots | None = None
+    transient: bool = False
 
 
 @overload
@@ -46,6 +47,7 @@ def tool(
     on_crash: OnCrash = "rerun",
     timeout: float | None = None,
     concurrency: int | None = None,
+    transient: bool = False,
 ) -> Callable[[F], F]: ...
 def tool(
     function: Callable[..., Any] | None = None,
@@ -56,12 +58,14 @@ def tool(
     on_crash: OnCrash = "rerun",
     timeout: float | None = None,
     concurrency: int | None = None,
+    transient: bool = False,
 ) -> Any:
     """Set a tool's options. The result can still be called as the function was.
 
     `on_crash` is what happens to a call that was started and whose result was never recorded:
     "rerun" runs it again with the same idempotency key, and "report" tells the model that the
     outcome is unknown. `timeout` is in seconds. `concurrency` limits calls in the whole process.
+    The calls of a `transient` tool leave the model's view at the next compaction, unsummarised.
     """
     if function is not None and not callable(function):
         raise ConfigError(f"@tool takes keywords only, as in @tool(name={function!r}).")
@@ -82,7 +86,8 @@ def tool(
 
         wrapper: Any = functools.wraps(plain)(awaiting if _is_async(plain) else blocking)
         slots = Slots(concurrency) if concurrency else None
-        wrapper._perdure = _Options(name or _name_of(plain), description, on_crash, timeout, slots)
+        named = name or _name_of(plain)
+        wrapper._perdure = _Options(named, description, on_crash, timeout, slots, bool(transient))
         return wrapper  # type: ignore[no-any-return]
 
     return decorate if function is None else decorate(function)
@@ -107,6 +112,7 @@ class FunctionTool:
         self.on_crash = options.on_crash
         self.timeout_s = options.timeout_s
         self.slots = options.slots
+        self.transient = options.transient
         self._function = function
         self._is_async = _is_async(function)
 

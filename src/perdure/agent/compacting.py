@@ -1,0 +1,61 @@
+"""A person's say in what a thread's model sees: compacting now, and unpinning."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import cast
+
+from perdure.agent.inputs import checked_id, checked_text, new_message_id
+from perdure.components.compaction.events import CompactionFinished, CompactionRequested
+from perdure.core import events as ev
+from perdure.core.log import KeyTaken, LogInfo
+from perdure.errors import ConfigError, InputError, NotFound, PerdureError
+from perdure.runtime import turns
+from perdure.runtime.engine import Engine
+from perdure.store.contract import Store
+
+MAX_GUIDANCE_CHARS = 2000
+_NO_GAIN = ("nothing_to_compact", "summary_too_long")
+
+
+@dataclass(frozen=True, slots=True)
+class CompactionReport:
+    """Both are 0 if there was too little history for a summary to save anything."""
+
+    entries: int
+    freed_tokens: int
+
+
+async def compact(engine: Engine, log: LogInfo, guidance: str) -> CompactionReport:
+    guidance = checked_text(guidance) if guidance else ""
+    if len(guidance) > MAX_GUIDANCE_CHARS:
+        raise InputError(f"Guidance may have {MAX_GUIDANCE_CHARS:,} characters. Shorten it.")
+    components = engine.blueprint.mount.components
+    if not any(c.name == "compaction" and getattr(c, "enabled", False) for c in components):
+        raise ConfigError("This agent has compaction turned off. Mount Compaction() to use it.")
+    await engine.resolve_models()
+    asked = CompactionRequested(new_message_id(), guidance)
+    with engine.seat(log) as seat:
+        await turns.post(engine.store, log.id, asked)
+        record = await turns.recorded(engine, seat, CompactionFinished(asked.id).key())
+    if record is None:
+        raise PerdureError(
+            f"Thread {log.name!r} is waiting for a person. It will be compacted when it goes on."
+        )
+    done = cast(CompactionFinished, record.event)
+    if done.cause and done.cause not in _NO_GAIN:
+        raise PerdureError(
+            f"No summary could be written ({done.cause}), so the history stands as it was. "
+            "`perdure log` shows the attempts. Try again, or set Compaction(model=...)."
+        )
+    return CompactionReport(done.entries, done.freed_tokens)
+
+
+async def unpin(store: Store, log: LogInfo, message_id: str) -> None:
+    record = await store.find(log.id, ev.message_key(checked_id(message_id, "message_id")))
+    if record is None or not getattr(record.event, "pinned", False):
+        raise NotFound(
+            f"Thread {log.name!r} has no pinned message {message_id!r}. `perdure log --json` "
+            "shows the ids."
+        )
+    with contextlib.suppress(KeyTaken):
+        await store.append(log.id, [ev.MessageUnpinned(record.seq)])

@@ -1,0 +1,117 @@
+"""Making the event that cuts a span: its summary, and the identifiers that the summary dropped.
+
+Both are made from the log, so a result that became a stub is summarised as the model once saw it.
+"""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from perdure.components.compaction import identifiers, prompts
+from perdure.components.compaction.boundary import Span
+from perdure.components.compaction.settings import CompactionSettings
+from perdure.components.compaction.summary import NoSummary, Summariser, Summary
+from perdure.core import events as ev
+from perdure.core.attempts import LEFT_OUT
+from perdure.core.component import Runtime
+from perdure.core.event import Event, Source
+from perdure.core.request import RECALL, Entry, ModelInfo
+from perdure.core.text import clip
+from perdure.core.thread import NO_ANSWER
+from perdure.runtime.workers import in_thread
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """A cut to make in a view for `model`. `number` is new for each try."""
+
+    span: Span
+    model: ModelInfo
+    settings: CompactionSettings
+    number: int
+    density: float = 1.0
+    guidance: str = ""
+
+    async def summarised(self, runtime: Runtime) -> ev.PrefixCut:
+        """Raises NoSummary."""
+        earlier, known = await self._earlier(runtime)
+        entries = await self._originals(runtime)
+        new = {entry.id for entry in self.span.new}
+        if not any(entry.id in new and _says_something(entry) for entry in entries):
+            return await self._cut("nothing to summarise", earlier, known, entries)
+        models, key = runtime.models("compaction"), f"summary:{self.number}"
+        writer = Summariser(runtime, self.settings, models, key, self.density, self.guidance)
+        cut = await self._cut("summary", await writer.summarise(earlier, entries), known, entries)
+        if cut.entry(0).tokens() >= self.span.freed_tokens:
+            raise NoSummary("summary_too_long")
+        return cut
+
+    async def bare(self, runtime: Runtime) -> ev.PrefixCut:
+        earlier, known = await self._earlier(runtime)
+        text = f"{earlier.text.removesuffix(prompts.NO_SUMMARY).strip()}\n{prompts.NO_SUMMARY}"
+        summary = Summary(text.strip(), earlier.sources)
+        return await self._cut("no summary", summary, known, await self._originals(runtime))
+
+    async def _cut(
+        self, reason: str, summary: Summary, known: list[ev.Identifier], entries: Sequence[Entry]
+    ) -> ev.PrefixCut:
+        span, settings = self.span, self.settings
+        going = {entry.id for entry in span.dropped}
+        last = max(abs(entry.id) for entry in span.dropped if entry.kind != "summary")
+        handles = prompts.HANDLES.format(last=last, tool=RECALL) if settings.recall else ""
+        pinned = tuple(entry.id for entry in span.entries if entry.id == span.turn)
+        cut = ev.PrefixCut(
+            reason, span.keep_from, pinned, summary.text, prompts.LABEL.format(handles)
+        )
+        room = min(settings.list_tokens(self.model), span.freed_tokens - cut.entry(0).tokens() - 2)
+
+        def check() -> tuple[tuple[ev.Identifier, ...], ev.Coverage]:
+            found = identifiers.gather([e for e in entries if e.id in going and e.id > 0], known)
+            return identifiers.check(found, summary.text, settings.max_identifiers, room)
+
+        carried, coverage = await in_thread(check)
+        cited = (Source(entry, entry) for entry in sorted({item.entry for item in carried}))
+        return replace(
+            cut,
+            appendix=identifiers.render(carried),
+            carried=carried,
+            coverage=coverage,
+            sources=(*summary.sources, *cited),
+        )
+
+    async def _earlier(self, runtime: Runtime) -> tuple[Summary, list[ev.Identifier]]:
+        for entry in self.span.entries:
+            if entry.kind == "summary" and isinstance(
+                cut := await _at(runtime, entry), ev.PrefixCut
+            ):
+                known = [*identifiers.in_summary(cut.summary, entry.id), *cut.carried]
+                return Summary(cut.summary, (Source(entry.id, entry.id),)), known
+        return Summary(""), []
+
+    async def _originals(self, runtime: Runtime) -> list[Entry]:
+        async def original(entry: Entry) -> Entry:
+            text = getattr(await _at(runtime, entry), "text", entry.text)
+            most = 4 * (self.model.window or 0)  # the model cannot have seen more
+            limit = self.settings.max_result_chars if entry.answers else most
+            return replace(entry, text=clip(text, limit, length=entry.length))
+
+        entries = [
+            entry
+            for entry in self.span.entries
+            if entry.kind == "message" or (entry.kind == "note" and entry.stay != "transient")
+        ]
+        stubs = [entry for entry in entries if entry.length and entry.text != LEFT_OUT]
+        whole = {entry.id: entry for entry in await asyncio.gather(*map(original, stubs))}
+        return [whole.get(entry.id, entry) for entry in entries]
+
+
+async def _at(runtime: Runtime, entry: Entry) -> Event:
+    (record,) = await runtime.logs.read(runtime.log.id, entry.id - 1, limit=1)
+    return record.event
+
+
+def _says_something(entry: Entry) -> bool:
+    filler = entry.id < 0 or entry.text in (LEFT_OUT, *NO_ANSWER.values())
+    return bool(entry.calls or entry.files or (entry.text.strip() and not filler))

@@ -1,0 +1,121 @@
+"""The tool with which a model searches its own thread's log, and reads any entry back."""
+
+import json
+from datetime import UTC, datetime
+from functools import partial
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from perdure.components.compaction.prompts import RECALL_DESCRIPTION
+from perdure.core import events as ev
+from perdure.core.component import Found, OwnTool, Place, Runtime
+from perdure.core.event import Event, Record, Source, Words
+from perdure.core.log import THREAD, Match, spell_out
+from perdure.core.request import RECALL, ToolSpec
+from perdure.core.text import excerpt
+from perdure.core.thread import Thread
+from perdure.errors import StoreError
+
+MAX_HITS = 8
+MIN_HIT_CHARS = 200
+FRAME_CHARS = 200  # for the lines around a page
+LOOK_AHEAD = 50  # events, for the entry that follows
+
+_PARAMETERS = {
+    "type": "object",
+    "properties": {
+        "query": {"type": "string"},
+        "handle": {"type": "integer"},
+        "offset": {"type": "integer"},
+    },
+}
+
+
+class Arguments(Struct, forbid_unknown_fields=True):
+    query: str = ""
+    handle: int = 0
+    offset: int = 0
+
+
+def recall_tool(max_chars: int) -> OwnTool:
+    parameters = json.dumps(_PARAMETERS, separators=(",", ":"))
+    spec = ToolSpec(RECALL, RECALL_DESCRIPTION, parameters, optional=True)
+    return OwnTool(spec, Arguments, partial(_recall, max_chars))
+
+
+async def _recall(
+    max_chars: int, runtime: Runtime, thread: Thread, place: Place, arguments: Arguments
+) -> Found:
+    # An eighth of the window at most, so that reading a page does not push it out again.
+    room = min(max_chars, (runtime.models("")[0].window or 0) // 2)
+    room = max(MIN_HIT_CHARS, room - FRAME_CHARS)
+    if arguments.handle:
+        return await _read(runtime, thread, arguments.handle, max(0, arguments.offset), room)
+    if not arguments.query.strip():
+        return Found("Give a query to search for, or the handle of an entry to read.", error=True)
+    log, asking = runtime.log, {place.reply, thread.open_turn().id}
+    matches = await runtime.logs.search(
+        THREAD, log.owner, arguments.query, log=log.id, limit=2 * MAX_HITS
+    )
+    # The question itself is in view, and a message that still waits is not yet the model's.
+    whole = {entry.id for entry in thread.view.entries if not (entry.length or entry.files)}
+    skipped = (asking & whole) | {message.seq for message in thread.inbox}
+    hits = [match for match in matches if match.record.seq not in skipped]
+    if not (hits := hits[: min(MAX_HITS, room // MIN_HIT_CHARS)]):
+        return Found("Nothing in this conversation matches. Try other words.")
+    lines = [_hit(match, arguments.query, room // len(hits)) for match in hits]
+    return Found("\n\n".join(lines), tuple(Source(m.record.seq, m.record.seq) for m in hits))
+
+
+def _hit(match: Match, query: str, room: int) -> str:
+    head = f"[handle={match.record.seq} offset={{}}, {_about(match.record)}]\n"
+    start, text = excerpt(match.passage, query, room - len(head) - 10)
+    return head.format(match.offset + start) + text
+
+
+async def _read(runtime: Runtime, thread: Thread, handle: int, offset: int, room: int) -> Found:
+    inside = 0 < handle <= thread.head
+    records = (
+        await runtime.logs.read(runtime.log.id, handle - 1, limit=LOOK_AHEAD) if inside else []
+    )
+    waiting = {message.seq for message in thread.inbox}
+    entries = [(r, words) for r in records if r.seq not in waiting and (words := _words(r, handle))]
+    if not entries:
+        return Found(f"No entry has the handle {handle}. Search with a query.", error=True)
+    (record, words), *later = entries
+    try:
+        text = await spell_out(runtime.logs, words)
+    except StoreError:
+        return Found(f"The content of entry {record.seq} is missing from the store.", error=True)
+    end = min(len(text), offset + room)
+    if offset > end:
+        return Found(f"Entry {record.seq} has only {len(text):,} characters.", error=True)
+    if end < len(text):
+        then = f"\n[{RECALL}(handle={record.seq}, offset={end}) reads on]"
+    else:
+        then = f"\n[The next entry has handle {later[0][0].seq}]" if later else ""
+    head = f"[handle={record.seq}, {_about(record)}, characters {offset} to {end} of {len(text)}]"
+    files = () if offset else getattr(record.event, "files", ())
+    media = tuple(replace(file, hidden="") for file in files if not file.text_tokens)
+    return Found(f"{head}\n{text[offset:end]}{then}", (Source(record.seq, record.seq),), media)
+
+
+def _words(record: Record, handle: int) -> Words | None:
+    """Only entries follow one another, but a summary or an echo can be read by its own handle."""
+    event = record.event
+    if record.seq == handle and isinstance(event, ev.PrefixCut):
+        return Words(event.entry(handle).text)
+    if record.seq == handle and isinstance(event, ev.ToolReturned) and event.echo:
+        return Words(event.text)
+    return event.words()
+
+
+def _about(record: Record) -> str:
+    at_ms = (record.event.words() or Words("")).at_ms or record.at_ms
+    return f"{_speaker(record.event)}, {datetime.fromtimestamp(at_ms / 1000, UTC).date()}"
+
+
+def _speaker(event: Event) -> str:
+    kinds = {ev.MessageReceived: "user", ev.ModelReplied: "assistant", ev.ToolReturned: "tool"}
+    return kinds.get(type(event)) or getattr(event, "role", "summary")

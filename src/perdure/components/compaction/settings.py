@@ -1,0 +1,80 @@
+"""Every figure that compaction goes by."""
+
+from dataclasses import dataclass, fields
+
+from perdure.components.compaction.prompts import SUMMARY_PROMPT
+from perdure.core.request import RECALL, ModelInfo
+from perdure.errors import ConfigError
+from perdure.models.model import Models
+
+MIN_CLIP_CHARS = 200
+MIN_SUMMARY_TOKENS = 1024
+LIST_SHARE = 0.05  # of the window, at most, for the identifiers beside a summary
+
+_SWITCHES = ("enabled", "recall", "prune_every_turn")
+_SHARES = ("threshold", "keep", "stub_target", "min_span")
+_LEAST = {"max_identifiers": 0, "max_summary_tokens": 1, "summary_tries": 1}
+
+
+@dataclass(kw_only=True, eq=False)
+class CompactionSettings:
+    enabled: bool = True
+    model: Models | None = None
+    """Writes the summaries. By default the agent's does."""
+    threshold: float = 0.8
+    """The share of the window, with the room for the reply, above which compaction starts."""
+    keep: float = 0.5
+    """The share of the visible history that stays as it is, newest first."""
+    stub_target: float = 0.75
+    """No summary is written if stubs bring the request under this share of the threshold."""
+    min_span: float = 0.1
+    """While the request fits, less than this share of the window is not worth a compaction."""
+    max_message_chars: int = 12_000
+    max_result_chars: int = 6000
+    max_step_chars: int = 30_000
+    """For all the results of one reply together."""
+    max_summary_tokens: int = 16_000
+    summary_tries: int = 2
+    """Refused summaries in a row before a request that cannot fit is cut without one."""
+    summary_tool_chars: int | None = None
+    """If set, the summariser sees no more than this of each call and each result."""
+    max_identifiers: int = 100
+    """In the list of those that a summary dropped."""
+    prune_every_turn: bool = False
+    """Drop finished turns' reasoning and transient calls at each turn, and not at compaction."""
+    recall: bool = True
+    """Offer the `recall` tool from the first clip or compaction."""
+    prompt: str = SUMMARY_PROMPT
+
+    def __post_init__(self) -> None:
+        for field in fields(self):
+            name, value = field.name, getattr(self, field.name)
+            least = _LEAST.get(name, MIN_CLIP_CHARS // 2 if "tool" in name else MIN_CLIP_CHARS)
+            if name == "model" or (name, value) == ("summary_tool_chars", None):
+                continue
+            if name == "prompt":
+                wanted, good = "text", isinstance(value, str)
+            elif name in _SWITCHES:
+                wanted, good = "True or False", isinstance(value, bool)
+            elif name in _SHARES:
+                wanted, good = "a share between 0 and 1", isinstance(value, int | float)
+                good = good and 0 <= value <= 1
+                good = good and (name, value) not in (("threshold", 0), ("keep", 1))
+            else:
+                wanted = f"a whole number of at least {least}"
+                good = isinstance(value, int) and value >= least
+            if not good:
+                raise ConfigError(f"Compaction's {name} is {value!r}. Give {wanted}.")
+
+    @property
+    def hint(self) -> str:
+        """The end of a clip's notice."""
+        return f" {RECALL}(handle={{id}}, offset={{offset}}) reads them." if self.recall else ""
+
+    def summary_tokens(self, model: ModelInfo) -> int:
+        """The room for a reply, which in a small window would be too little for a summary."""
+        least = min((model.window or 0) // 4, MIN_SUMMARY_TOKENS)
+        return min(max(model.reserve, least), self.max_summary_tokens)
+
+    def list_tokens(self, model: ModelInfo) -> int:
+        return min(int(LIST_SHARE * (model.window or 0)), 40 * self.max_identifiers)

@@ -1,0 +1,90 @@
+"""The ways to make a request smaller that need no model: clips, stubs and pruning."""
+
+from collections.abc import Iterable, Sequence
+
+from perdure.components.compaction.boundary import Span, stays, tokens
+from perdure.components.compaction.settings import MIN_CLIP_CHARS, CompactionSettings
+from perdure.core import events as ev
+from perdure.core.event import Event
+from perdure.core.request import Entry
+from perdure.core.text import estimate_tokens
+from perdure.core.view import View
+
+STUB_CHARS = 300  # a result no longer than this stays, and so does this much of an error
+OLD_FILE = "it came with an old result"
+
+
+def clip_results(view: View, settings: CompactionSettings, inline_chars: int) -> list[Event]:
+    """Hold the newest step's results to their limits, before the model first sees them."""
+    results: list[Entry] = []
+    for entry in reversed(view.unproven()):
+        if entry.role == "tool":
+            results.append(entry)
+        elif results:
+            break
+    if not results:
+        return []
+    # Below the inline clip, whose own notice has no handle.
+    limit, reason = min(settings.max_result_chars, inline_chars - 100), "long result"
+    lengths = sorted(len(entry.text) for entry in results)
+    left = settings.max_step_chars
+    for index, length in enumerate(lengths):
+        share = max(MIN_CLIP_CHARS, left // (len(lengths) - index))
+        if share < min(length, limit):
+            limit, reason = share, "step budget"
+            break
+        left -= min(length, limit)
+    return _clip(results[::-1], limit, reason, settings)
+
+
+def clip_history(view: View, turn: int, settings: CompactionSettings) -> list[Event]:
+    """At a turn's start, hold what earlier turns and imports left to the limits."""
+    past = [entry for entry in view.entries if entry.id < turn and entry.kind == "message"]
+    messages = [entry for entry in past if entry.role != "tool" and not stays(entry, turn)]
+    results = [entry for entry in past if entry.role == "tool"]
+    return [
+        *_clip(messages, settings.max_message_chars, "long message", settings),
+        *_clip(results, settings.max_result_chars, "long result", settings),
+    ]
+
+
+def clip_to_fit(entries: Sequence[Entry], room: int, settings: CompactionSettings) -> list[Event]:
+    """Clip the longest of `entries` to one length, the greatest at which all of them fit."""
+    loose = [entry for entry in entries if entry.stay != "pinned"]
+    if tokens(entries) <= room or not loose:
+        return []
+    texts = [(len(entry.text), estimate_tokens(entry.text)) for entry in loose]
+    room += sum(size for _, size in texts) - tokens(entries)
+    low, high = MIN_CLIP_CHARS, max(length for length, _ in texts) - 1
+    while low < high:
+        middle = (low + high + 1) // 2
+        needed = sum(1 + size * min(1, middle / max(1, length)) for length, size in texts)
+        low, high = (middle, high) if needed <= room else (low, middle - 1)
+    return _clip(loose, low, "does not fit", settings)
+
+
+def prune(finished: Sequence[Entry], going: Sequence[Entry] = ()) -> list[Event]:
+    """Drop the reasoning of `finished` turns, and what is transient in them or in `going`."""
+    thoughts = tuple(entry.id for entry in finished if entry.native and entry.native.payload)
+    transient = tuple(sorted({e.id for e in (*finished, *going) if e.stay == "transient"}))
+    events: list[Event] = [ev.NativeDropped("finished turn", thoughts)] if thoughts else []
+    return [*events, ev.EntriesRemoved("transient", transient)] if transient else events
+
+
+def stub_results(span: Span, accepted: int, settings: CompactionSettings) -> list[Event]:
+    """Stubs for those of a span's results that the model has already read."""
+    old = [e for e in span.dropped if e.role == "tool" and e.id < accepted and not e.stay]
+    long = [entry for entry in old if len(entry.text) > STUB_CHARS]
+    files = tuple((e.id, i) for e in old for i, file in enumerate(e.files) if not file.hidden)
+    return [
+        *_clip([entry for entry in long if not entry.error], 0, "old result", settings),
+        *_clip([entry for entry in long if entry.error], STUB_CHARS, "old result", settings),
+        *([ev.FilesReplaced(OLD_FILE, files)] if files else []),
+    ]
+
+
+def _clip(
+    entries: Iterable[Entry], limit: int, reason: str, settings: CompactionSettings
+) -> list[Event]:
+    long = tuple(entry.id for entry in entries if len(entry.text) > limit)
+    return [ev.EntriesClipped(reason, long, limit, settings.hint)] if long else []
