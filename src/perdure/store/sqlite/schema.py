@@ -27,6 +27,7 @@ MIGRATIONS: Sequence[Sequence[str]] = (
             updated_ms INTEGER NOT NULL,
             fence INTEGER NOT NULL DEFAULT 0,
             holder TEXT,
+            shelf INTEGER NOT NULL DEFAULT 0,  -- the one that has all its events, if any
             UNIQUE (kind, owner, name)
         )""",
         "CREATE INDEX logs_owed ON logs (agent, due_ms) WHERE due_ms IS NOT NULL",
@@ -62,6 +63,48 @@ MIGRATIONS: Sequence[Sequence[str]] = (
             fingerprint TEXT NOT NULL,
             data BLOB NOT NULL
         )""",
+        # The search index. Only a log's first append after a search touches `logs_shelved`.
+        "CREATE INDEX logs_shelved ON logs (owner, kind, shelf)",
+        """CREATE TRIGGER logs_grown AFTER UPDATE OF head ON logs WHEN new.shelf
+            BEGIN UPDATE logs SET shelf = 0 WHERE number = new.number; END""",
+        """CREATE TABLE shelves (
+            number INTEGER PRIMARY KEY AUTOINCREMENT,
+            owner TEXT NOT NULL,
+            kind TEXT NOT NULL,
+            version TEXT NOT NULL,
+            batches INTEGER NOT NULL DEFAULT 0,
+            passages INTEGER NOT NULL DEFAULT 0,
+            UNIQUE (owner, kind, version)
+        )""",
+        """CREATE TABLE shelf_progress (
+            shelf INTEGER NOT NULL,
+            log INTEGER NOT NULL,
+            batch INTEGER NOT NULL,
+            seq INTEGER NOT NULL,
+            parts INTEGER NOT NULL,
+            passages INTEGER NOT NULL,
+            PRIMARY KEY (shelf, log, batch)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE passages (
+            shelf INTEGER NOT NULL,
+            id INTEGER NOT NULL,
+            batch INTEGER NOT NULL,
+            seq INTEGER NOT NULL,
+            part INTEGER NOT NULL,
+            parts INTEGER NOT NULL,
+            start INTEGER NOT NULL,
+            stop INTEGER NOT NULL,
+            PRIMARY KEY (shelf, id)
+        ) WITHOUT ROWID""",
+        """CREATE TABLE postings (
+            shelf INTEGER NOT NULL,
+            term TEXT NOT NULL,
+            batch INTEGER NOT NULL,
+            total INTEGER NOT NULL,  -- passages with the term, in this batch and all before it
+            ids BLOB NOT NULL,
+            weights BLOB NOT NULL,
+            PRIMARY KEY (shelf, term, batch)
+        ) WITHOUT ROWID""",
     ),
 )
 

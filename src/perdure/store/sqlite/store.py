@@ -19,6 +19,7 @@ from perdure.store.objects import ObjectFolder
 from perdure.store.sqlite import schema
 from perdure.store.sqlite.faults import explain
 from perdure.store.sqlite.holders import Holders
+from perdure.store.sqlite.index import Index
 from perdure.store.sqlite.threads import Reader, Writer
 
 T = TypeVar("T")
@@ -60,6 +61,7 @@ class SqliteStore(Store):
         self._grown: list[tuple[str, int]] = []  # by the transaction under way
         self._writer = Writer(writing, path, self._announce_commit)
         self._reader = Reader(reading, path, self._poll)
+        self._index = Index(self._reader, self._writer, self._objects.get)
 
     async def open_log(self, kind: str, owner: str, name: str, *, agent: str = "") -> LogInfo:
         def create(db: Db) -> LogInfo:
@@ -150,7 +152,7 @@ class SqliteStore(Store):
     async def search(
         self, kind: str, owner: str, query: str, *, log: str | None = None, limit: int = 10
     ) -> list[Match]:
-        raise NotImplementedError
+        return await self._index.search(kind, owner, query, log, limit)
 
     async def head(self, log: str) -> int:
         return await self._reader.submit(lambda db: self._row(db, log)[1])

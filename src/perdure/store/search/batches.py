@@ -1,0 +1,134 @@
+"""From events to batches of postings, each small enough for one short transaction.
+
+A passage's id is its log's number, shifted, plus its count in that log. So a log is a range of
+ids, and neighbours differ by one.
+"""
+
+import re
+import sys
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from perdure.core.event import Record, Words
+from perdure.core.text import clean
+from perdure.errors import StoreError
+from perdure.store.search.ranking import Block, Passage, weight
+from perdure.store.search.terms import label_terms, text_terms
+
+PASSAGE_CHARS = 1000
+OVERLAP_CHARS = 250  # where a cut finds no gap
+BATCH_CHARS = 250_000
+BATCH_TERMS = 20_000
+
+# The last line end, else space, else anything that cannot be inside an identifier.
+_GAPS = tuple(re.compile(f"(?s).*{gap}") for gap in (r"\n", r"\s", r"[,;|\"'<>()\[\]{}=&\u3002]"))
+
+
+class Progress(NamedTuple):
+    """A log is indexed up to event `seq`, and for `parts` passages of the next."""
+
+    seq: int = 0
+    parts: int = 0
+    passages: int = 0
+
+
+class Backlog(NamedTuple):
+    """What follows a log's `progress`, up to position `last`."""
+
+    log: int
+    progress: Progress
+    records: list[Record]
+    last: int
+
+
+@dataclass
+class Batch:
+    progress: dict[int, Progress] = field(default_factory=dict)  # by log
+    passages: list[Passage] = field(default_factory=list)
+    postings: dict[str, tuple[list[int], bytearray]] = field(default_factory=dict)
+    chars: int = 0
+
+    def add(self, passage: Passage, text: str, labels: list[str]) -> None:
+        terms = text_terms(text)
+        counts, length = Counter(terms), len(terms)
+        counts.update(labels)
+        once = weight(1, length)
+        for term, count in counts.items():
+            ids, weights = self.postings.get(term) or self.postings.setdefault(
+                term, ([], bytearray())
+            )
+            ids.append(passage.id)
+            weights.append(once if count == 1 else weight(count, length))
+        self.passages.append(passage)
+        self.chars += len(text)
+
+    def blocks(self) -> list[tuple[str, bytes, bytes]]:
+        """Each term with its packed ids and weights."""
+        return [
+            (term, _little_endian(array("q", ids)).tobytes(), bytes(weights))
+            for term, (ids, weights) in sorted(self.postings.items())
+        ]
+
+
+def unpack(ids: bytes, weights: bytes) -> Block:
+    return _little_endian(array("q", ids)), weights
+
+
+def _little_endian(ids: "array[int]") -> "array[int]":
+    if sys.byteorder == "big":
+        ids.byteswap()
+    return ids
+
+
+def log_ids(log: int) -> range:
+    return range(log << 32, (log + 1) << 32)
+
+
+def whole_text(words: Words, get_object: Callable[[str], bytes]) -> str:
+    """As `spell_out`, but blocking, and without the objects if one of them is lost."""
+    try:
+        texts = [
+            clean(get_object(digest).decode("utf-8-sig", "replace")) for digest in words.objects
+        ]
+    except (StoreError, OSError):
+        texts = []
+    return "\n".join(filter(None, [words.text, *texts]))
+
+
+def spans(text: str) -> Iterator[tuple[int, int]]:
+    """Where each passage starts and stops. No identifier is parted without also being whole."""
+    start = 0
+    while (stop := start + PASSAGE_CHARS) < len(text):
+        gaps = (gap.match(text, stop - PASSAGE_CHARS // 2, stop) for gap in _GAPS)
+        gap = next(filter(None, gaps), None)
+        yield start, gap.end() if gap else stop
+        start = gap.end() if gap else stop - OVERLAP_CHARS
+    if text:
+        yield start, len(text)
+
+
+def batches(backlogs: Iterable[Backlog], get_object: Callable[[str], bytes]) -> Iterator[Batch]:
+    """Each batch continues the one before it, in the middle of a long text if need be."""
+    batch = Batch()
+    for log, progress, records, last in sorted(backlogs, key=lambda backlog: backlog.log):
+        count = progress.passages
+        for record in records:
+            if (words := record.event.words()) is None:
+                continue
+            text = whole_text(words, get_object)
+            at_ms = record.at_ms if words.at_ms is None else words.at_ms
+            labels, cuts = label_terms(words.speaker, at_ms), [*spans(text)]
+            for part in range(progress.parts if record.seq == progress.seq + 1 else 0, len(cuts)):
+                if batch.chars >= BATCH_CHARS or len(batch.postings) >= BATCH_TERMS:
+                    batch.progress[log] = Progress(record.seq - 1, part, count)
+                    yield batch
+                    batch = Batch()
+                count += 1
+                start, stop = cuts[part]
+                passage = Passage(log_ids(log)[count], record.seq, part, len(cuts), start, stop)
+                batch.add(passage, text[start:stop], labels)
+        batch.progress[log] = Progress(last, 0, count)
+    yield batch

@@ -1,0 +1,189 @@
+"""BM25 with bounded work: a query costs about the same however much is on the shelf.
+
+The newest postings of the rarest terms are read, within a budget. The rarest of them, and those
+that they share, are the candidates. The best candidates are then scored in full, by every term and
+with their neighbours. So what is missed on a large shelf is an old passage that only common words
+would find.
+"""
+
+import heapq
+import math
+from bisect import bisect_left
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import NamedTuple, Protocol
+
+from perdure.store.search.terms import Query
+
+MAX_TERMS = 32  # of a query; past that, the rarest are kept
+READ_POSTINGS = 12_000  # for a query
+TERM_POSTINGS = 4_000  # for one of its terms
+CANDIDATES = 1_000
+SHORTLIST = 100
+
+K1 = 1.2
+B = 0.4
+USUAL_TERMS = 30  # in a passage. It is fixed, so that a stored weight never goes out of date.
+UNIT = 32  # the weight of one occurrence in a passage of the usual length
+NEIGHBOURS = {-2: 0.3, -1: 0.3, 1: 0.3, 2: 0.3}  # how much of their weight a passage borrows
+
+Block = tuple[Sequence[int], bytes]  # ascending passage ids, and their weights
+_Weights = dict[int, int]
+
+
+class Passage(NamedTuple):
+    """Characters `start` to `stop` of the event at `seq`, which has `parts` passages."""
+
+    id: int
+    seq: int
+    part: int
+    parts: int
+    start: int
+    stop: int
+
+
+class Shelf(Protocol):
+    """One owner's index, unchanging while it is read."""
+
+    size: int  # in passages
+
+    def frequency(self, term: str) -> int:
+        """How many passages have it."""
+
+    def blocks(self, term: str) -> Iterator[Block]:
+        """Newest first."""
+
+    def blocks_in(self, term: str, batches: Collection[int]) -> Iterable[tuple[int, Block]]: ...
+
+    def batches_of(self, ids: Collection[int]) -> dict[int, int]:
+        """The batch of each of these passages that exists."""
+
+    def passage(self, id: int) -> Passage: ...
+
+
+def weight(count: int, length: int) -> int:
+    """A term's count in a passage, normalised by its length, in one byte."""
+    return max(1, min(255, round(UNIT * count / (1 - B + B * length / USUAL_TERMS))))
+
+
+def rank(
+    shelf: Shelf, query: Query, within: range, limit: int, *, neighbours: bool
+) -> list[Passage]:
+    """The best passage of each of the best events, among the ids `within`."""
+    counts = {term: count for term in query.terms if (count := shelf.frequency(term))}
+    rarity = {
+        term: math.log(1 + (shelf.size - counts[term] + 0.5) / (counts[term] + 0.5))
+        for term in heapq.nsmallest(MAX_TERMS, counts, key=counts.__getitem__)
+    }
+    # More than its parts can ever score, so that near misses come after an identifier itself.
+    bonus = {
+        whole: (K1 + 1) * sum(rarity.get(term, 0) for term in {*terms})
+        for whole, terms in query.identifiers.items()
+    }
+    around = NEIGHBOURS if neighbours and query.words > 1 else {}
+    found: list[Passage] = []
+    scope = [within]
+    while rarity and len(found) < limit:
+        read, partial = _read(shelf, rarity, scope)
+        shortlist = _shortlist(read, rarity, bonus, size := max(SHORTLIST, 2 * limit))
+        scores = _score(shelf, shortlist, read, partial, rarity, bonus, around)
+        for id in sorted(scores, key=lambda id: (scores[id], id), reverse=True):
+            if len(found) < limit and any(id in ids for ids in scope):
+                found.append(passage := shelf.passage(id))
+                scope = _without(scope, id - passage.part, id - passage.part + passage.parts)
+        if len(shortlist) < size:  # otherwise a few long texts may have crowded the rest out
+            break
+    return found
+
+
+def _without(scope: list[range], start: int, stop: int) -> list[range]:
+    sides = ((range(r.start, min(r.stop, start)), range(max(r.start, stop), r.stop)) for r in scope)
+    return [ids for pair in sides for ids in pair if ids]
+
+
+def _read(
+    shelf: Shelf, terms: Iterable[str], scope: list[range]
+) -> tuple[dict[str, _Weights], list[str]]:
+    """Each term's newest postings, newest first, and the terms that may have more."""
+    read: dict[str, _Weights] = {}
+    partial, left = [], READ_POSTINGS
+    for term in terms:
+        own = read[term] = {}
+        room = min(left, TERM_POSTINGS)
+        for ids, weights in shelf.blocks(term) if room else ():
+            for span in reversed(scope):
+                stop = bisect_left(ids, span.stop)
+                start = max(bisect_left(ids, span.start), stop - room + len(own))
+                own.update(zip(ids[start:stop][::-1], weights[start:stop][::-1], strict=True))
+            if len(own) == room:
+                break
+        if len(own) == room:
+            partial.append(term)
+        left -= len(own)
+    return read, partial
+
+
+def _shortlist(
+    read: dict[str, _Weights], rarity: dict[str, float], bonus: dict[str, float], size: int
+) -> list[int]:
+    budget = max(CANDIDATES, size)
+    candidates: set[int] = set()
+    shared: Collection[int] = ()
+    for own in read.values():
+        candidates.update(islice(own, max(0, budget - len(candidates))))
+    for own in read.values():
+        if both := [*filter(own.__contains__, shared)]:
+            candidates.update(both[:size])
+        shared = both or own
+    rough = dict.fromkeys(candidates, 0.0)
+    for term, own in read.items():
+        worth, extra = rarity[term], bonus.get(term, 0)
+        for id in own.keys() & candidates:
+            rough[id] += worth * _SATURATED[own[id]] + extra
+    return [id for _, id in sorted(zip(rough.values(), rough, strict=True))[-size:]]
+
+
+def _score(
+    shelf: Shelf,
+    shortlist: list[int],
+    read: dict[str, _Weights],
+    partial: list[str],
+    rarity: dict[str, float],
+    bonus: dict[str, float],
+    around: dict[int, float],
+) -> dict[int, float]:
+    near = {id + step for id in shortlist for step in (0, *around)}
+    batch_of = shelf.batches_of(near)
+    by_batch: dict[int, list[int]] = {}
+    for id, batch in batch_of.items():
+        by_batch.setdefault(batch, []).append(id)
+    scores = dict.fromkeys(batch_of, 0.0)
+    for term, own in read.items():
+        if term in partial:
+            own = _probe(shelf, term, by_batch)
+        held = own.keys() & scores.keys()
+        total: dict[int, float] = {id: own[id] for id in held}
+        for step, share in around.items():
+            for id in held:
+                total[id - step] = total.get(id - step, 0) + share * own[id]
+        for id in total.keys() & scores.keys():
+            scores[id] += rarity[term] * _saturated(total[id])
+        for id in held if term in bonus else ():
+            scores[id] += bonus[term]
+    return scores
+
+
+def _probe(shelf: Shelf, term: str, by_batch: dict[int, list[int]]) -> _Weights:
+    found = {}
+    for batch, (ids, weights) in shelf.blocks_in(term, by_batch):
+        for id in by_batch[batch]:
+            if (at := bisect_left(ids, id)) < len(ids) and ids[at] == id:
+                found[id] = weights[at]
+    return found
+
+
+def _saturated(weight: float) -> float:
+    return weight * (K1 + 1) / (weight + K1 * UNIT)
+
+
+_SATURATED = [_saturated(weight) for weight in range(256)]

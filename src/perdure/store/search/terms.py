@@ -1,0 +1,126 @@
+"""From text to the terms that it is indexed and searched by.
+
+Any change to what a text yields, here or in `batches`, must raise `_VERSION`.
+"""
+
+import re
+import threading
+import unicodedata
+import zlib
+from datetime import date, timedelta
+from typing import NamedTuple
+
+_VERSION = 1
+MAX_TERM_CHARS = 80
+MAX_QUERY_CHARS = 100_000
+
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana, Han, and Hangul, whose words carry their particles.
+_UNSPACED = (
+    "\u0e01-\u0e4e\u0e81-\u0ece\u0f40-\u0fbc\u1000-\u103f\u1780-\u17d3\u3005-\u3007\u3041-\u30fa"
+    "\u30fc-\u30ff\u3400-\u9fff\uac00-\ud7a3\uf900-\ufaff\U00020000-\U000323af"
+)
+_INDIC = "\u0900-\u0963\u0970-\u0dff"  # their vowel signs are not \w
+_WORD = rf"(?:[^\W_{_UNSPACED}]+|[{_INDIC}]+)++"
+_TOKEN = re.compile(
+    rf"({_WORD})((?:[-_./\\:@+]{{1,3}}{_WORD})*+)"
+    rf"|([{_UNSPACED}]+|[\u2600-\u27bf\U0001f300-\U0001faff])"
+)
+# A compound comes apart in steps, so that a file's name counts inside a path, and an id inside it.
+_JOINTS = tuple(re.compile(joint) for joint in (r"[/\\:@+]+", r"\.+", r"[-_]+"))
+# Accents, Hebrew and Arabic points, and characters that do not show.
+_IGNORED = re.compile(
+    "[\xad\u0300-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u0640\u064b-\u065f\u200c-\u200f\u2060\ufe0f]"
+)
+_PLAIN = str.maketrans("\u0131\u0142\xf8\u0111\u2010", "ilod-")  # these have no decomposition
+
+_STOP = """a about after all also am an and any are as at be been before being both but by can could
+d did do does doing for from had has have having he her hers him his how i if in into is it its just
+ll m me might my of on or our re s she should so some such t than that the their them then there
+these they this those to us ve was we were what when where which while who whom whose why will with
+would you your"""
+_STOP_WORDS = frozenset(_STOP.split())
+_MONTHS = "january february march april may june july august september october november december"
+
+_own = threading.local()  # a stemmer must not be shared between threads
+
+
+class Query(NamedTuple):
+    terms: list[str]
+    identifiers: dict[str, list[str]]  # each whole, with all the terms that it yields
+    words: int
+
+
+def version() -> str:
+    """Indexes are interchangeable only if this is equal."""
+    import Stemmer
+
+    return f"{_VERSION:04} {Stemmer.version()} {unicodedata.unidata_version}"
+
+
+def text_terms(text: str) -> list[str]:
+    words: list[str] = []
+    verbatim: list[str] = []
+    for word, rest, run in _TOKEN.findall(_fold(text)):
+        if rest:
+            _take_apart(word + rest, words, verbatim)
+        elif word:
+            words.append(word)
+        else:
+            verbatim += _grams(run)
+    return _finish(words, verbatim)
+
+
+def label_terms(speaker: str, at_ms: int) -> list[str]:
+    """Who spoke, and the day in UTC, in words and as ISO 8601."""
+    day = date(1970, 1, 1) + timedelta(milliseconds=at_ms)
+    month = _MONTHS.split()[day.month - 1]
+    return [*text_terms(f"{speaker} {day.day} {month} {day.year}"), day.isoformat()]
+
+
+def parse_query(text: str) -> Query:
+    tokens = dict.fromkeys(_TOKEN.findall(_fold(text[:MAX_QUERY_CHARS])))
+    telling = [token for token in tokens if token[1] or token[0] not in _STOP_WORDS] or [*tokens]
+    terms: list[str] = []
+    identifiers: dict[str, list[str]] = {}
+    for word, rest, run in telling:
+        terms += (own := text_terms(word + rest + run))
+        if rest and not (word + rest).replace("-", "").isalpha():  # "well-known" is only words
+            identifiers[_bounded(word + rest)] = own
+    return Query([*dict.fromkeys(terms)], identifiers, len(telling))
+
+
+def _fold(text: str) -> str:
+    if text.isascii():
+        return text.lower()
+    decomposed = unicodedata.normalize("NFKD", text).casefold()
+    return unicodedata.normalize("NFC", _IGNORED.sub("", decomposed).translate(_PLAIN))
+
+
+def _take_apart(compound: str, words: list[str], wholes: list[str]) -> None:
+    for joint in _JOINTS:
+        if len(parts := joint.split(compound)) > 1:
+            wholes.append(compound)
+            for part in filter(None, (part.strip("-_.") for part in parts)):
+                _take_apart(part, words, wholes)
+            return
+    words.append(compound)
+
+
+def _grams(run: str) -> list[str]:
+    return [*run, *(run[at : at + 2] for at in range(len(run) - 1))]
+
+
+def _finish(words: list[str], verbatim: list[str]) -> list[str]:
+    if not hasattr(_own, "stem"):
+        import Stemmer
+
+        _own.stem = Stemmer.Stemmer("english", 0).stemWord
+    stem = _own.stem
+    terms = [stem(word) if word.isalpha() else word for word in words] + verbatim
+    return [term if len(term) <= MAX_TERM_CHARS else _bounded(term) for term in terms]
+
+
+def _bounded(term: str) -> str:
+    if len(term) <= MAX_TERM_CHARS:
+        return term
+    return f"{term[: MAX_TERM_CHARS - 9]}#{zlib.crc32(term.encode()):08x}"

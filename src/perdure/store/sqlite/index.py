@@ -1,0 +1,290 @@
+"""The search index on SQLite. It is derived from the logs, and brought up to date by searching.
+
+A batch is written only if its shelf is as it was before the batch's events were read. A shelf's
+number is never reused. So processes may catch up at once, and nothing that was read before
+`drop_shelves` is written after it.
+"""
+
+import asyncio
+import contextlib
+import json
+import sqlite3
+from collections.abc import Callable, Collection, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import msgspec
+
+from perdure.core.event import Record, decode
+from perdure.core.log import THREAD, Match
+from perdure.store.search import terms
+from perdure.store.search.batches import (
+    Backlog,
+    Batch,
+    Progress,
+    batches,
+    log_ids,
+    unpack,
+    whole_text,
+)
+from perdure.store.search.ranking import Block, Passage, rank
+from perdure.store.sqlite.threads import Reader, Writer
+
+Db = sqlite3.Connection
+
+READ_EVENTS = 4000  # at a time
+READ_BYTES = 4_000_000
+LOST = "[The stored text is missing or damaged.]"
+
+_EVENTS = "SELECT seq, at_ms, erased, type, version, ignorable, control, content FROM events"
+_LISTED = "IN (SELECT value FROM json_each(?))"
+_Row = tuple[Any, ...]
+_Found = tuple[str, str, _Row, Passage]  # a log's id and name, and the event
+
+
+class _Key(NamedTuple):
+    owner: str
+    kind: str
+    version: str
+
+
+class _State(NamedTuple):
+    number: int
+    batches: int
+    passages: int
+
+
+class _Unread(NamedTuple):
+    shelf: _State
+    logs: list[tuple[int, Progress, list[_Row]]]
+    more: bool
+
+
+def drop_shelves(db: Db, owner: str) -> None:
+    """Delete all that is indexed for an owner, in the caller's transaction."""
+    _drop(db, "owner = ?", owner)
+
+
+class Index:
+    def __init__(self, reader: Reader, writer: Writer, get_object: Callable[[str], bytes]) -> None:
+        self._reader, self._writer, self._get_object = reader, writer, get_object
+        # Only so that concurrent searches do not repeat each other's work.
+        self._turns: WeakValueDictionary[object, asyncio.Lock] = WeakValueDictionary()
+
+    async def search(
+        self, kind: str, owner: str, text: str, log: str | None, limit: int
+    ) -> list[Match]:
+        key, query = await asyncio.to_thread(
+            lambda: (_Key(owner, kind, terms.version()), terms.parse_query(text))
+        )
+        while True:
+            async with self._turns.setdefault((asyncio.get_running_loop(), key), asyncio.Lock()):
+                shelf = await self._catch_up(key)
+            if shelf is None:
+                return []
+            found = await self._reader.submit(partial(_find, key, shelf, query, log, limit))
+            if found is not None:
+                return await asyncio.to_thread(self._matches, found)
+
+    async def _catch_up(self, key: _Key) -> int | None:
+        """The number of a shelf with all that is committed. None if the owner has no logs."""
+        while True:
+            unread = await self._reader.submit(partial(_unread, key))
+            if unread is None:
+                if not await self._reader.submit(partial(_has_logs, key)):
+                    return None
+                await self._writer.submit(partial(_create, key))
+            elif not unread.logs or (await self._shelve(key, unread) and not unread.more):
+                return unread.shelf.number
+
+    async def _shelve(self, key: _Key, unread: _Unread) -> bool:
+        backlogs = (
+            Backlog(log, done, [*filter(None, map(_record, rows))], done.seq + len(rows))
+            for log, done, rows in unread.logs
+        )
+        made = ((batch, batch.blocks()) for batch in batches(backlogs, self._get_object))
+        shelf: _State | None = unread.shelf
+        while shelf and (ready := await asyncio.to_thread(lambda: next(made, None))):
+            shelf = await self._writer.submit(partial(_write, key, shelf, *ready))
+        return shelf is not None
+
+    def _matches(self, found: list[_Found]) -> list[Match]:
+        matches = []
+        for log, name, row, passage in found:
+            if (record := _record(row)) and (words := record.event.words()):
+                text = whole_text(words, self._get_object)
+                shown = text[passage.start : passage.stop] if passage.start < len(text) else LOST
+                matches.append(Match(log, name, record, passage.start, shown))
+        return matches
+
+
+def _record(row: _Row) -> Record | None:
+    seq, at_ms, erased, *stored = row
+    try:
+        return None if erased else Record(seq, at_ms, decode(*stored))
+    except (msgspec.DecodeError, TypeError, UnicodeError):
+        return None  # `verify` reports it, and the rest can still be searched
+
+
+def _state(key: _Key, db: Db) -> _State | None:
+    query = (
+        "SELECT number, batches, passages FROM shelves WHERE owner = ? AND kind = ? AND version = ?"
+    )
+    row = db.execute(query, key).fetchone()
+    return _State(*row) if row else None
+
+
+def _has_logs(key: _Key, db: Db) -> bool:
+    return bool(db.execute("SELECT 1 FROM logs WHERE owner = ? AND kind = ?", key[:2]).fetchone())
+
+
+def _create(key: _Key, db: Db) -> None:
+    if _has_logs(key, db):  # or the shelf would bring back the name of an erased user
+        _drop(db, "owner = ? AND kind = ? AND version < ?", *key)
+        db.execute("INSERT OR IGNORE INTO shelves (owner, kind, version) VALUES (?, ?, ?)", key)
+
+
+def _drop(db: Db, where: str, *values: str) -> None:
+    for (shelf,) in db.execute(f"SELECT number FROM shelves WHERE {where}", values).fetchall():
+        for table in ("postings", "passages", "shelf_progress"):
+            db.execute(f"DELETE FROM {table} WHERE shelf = ?", (shelf,))
+        db.execute("DELETE FROM shelves WHERE number = ?", (shelf,))
+
+
+@contextlib.contextmanager
+def _snapshot(db: Db) -> Iterator[None]:
+    db.execute("BEGIN")
+    try:
+        yield
+    finally:
+        db.rollback()
+
+
+def _unread(key: _Key, db: Db) -> _Unread | None:
+    """The next events that the shelf lacks. None if there is no shelf."""
+    with _snapshot(db):
+        if (shelf := _state(key, db)) is None:
+            return None
+        behind = "SELECT number FROM logs WHERE owner = ?1 AND kind = ?2 AND shelf {} ?3"
+        numbers = db.execute(
+            f"{behind.format('<')} UNION ALL {behind.format('>')} LIMIT ?4",
+            (key.owner, key.kind, shelf.number, READ_EVENTS),
+        ).fetchall()
+        logs: list[tuple[int, Progress, list[_Row]]] = []
+        events = size = 0
+        for (log,) in numbers:
+            latest = db.execute(
+                "SELECT seq, parts, passages FROM shelf_progress WHERE shelf = ? AND log = ? "
+                "ORDER BY batch DESC LIMIT 1",
+                (shelf.number, log),
+            ).fetchone()
+            done, rows = Progress(*latest or ()), list[_Row]()
+            logs.append((log, done, rows))
+            query = f"{_EVENTS} WHERE place > ? AND place < ? ORDER BY place"
+            places = (log << 32 | done.seq, (log + 1) << 32)
+            with contextlib.closing(db.execute(query, places)) as cursor:
+                for row in cursor:
+                    rows.append(row)
+                    events, size = events + 1, size + len(row[-1] or b"")
+                    if events >= READ_EVENTS or size >= READ_BYTES:
+                        return _Unread(shelf, logs, True)
+        return _Unread(shelf, logs, len(numbers) == READ_EVENTS)
+
+
+def _write(
+    key: _Key, shelf: _State, batch: Batch, blocks: list[tuple[str, bytes, bytes]], db: Db
+) -> _State | None:
+    """Add a batch, unless the shelf has changed or gone."""
+    if _state(key, db) != shelf:
+        return None
+    after = _State(shelf.number, shelf.batches + 1, shelf.passages + len(batch.passages))
+    at = (shelf.number, after.batches)
+    db.execute("UPDATE shelves SET batches = ?2, passages = ?3 WHERE number = ?1", after)
+    db.executemany(
+        "INSERT INTO postings (shelf, batch, term, ids, weights, total) "
+        "VALUES (?1, ?2, ?3, ?4, ?5, length(?5) + coalesce((SELECT total FROM postings "
+        "WHERE shelf = ?1 AND term = ?3 ORDER BY batch DESC LIMIT 1), 0))",
+        (at + block for block in blocks),
+    )
+    db.executemany(
+        "INSERT INTO passages (shelf, batch, id, seq, part, parts, start, stop) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+        (at + passage for passage in batch.passages),
+    )
+    db.executemany(
+        "INSERT INTO shelf_progress (shelf, batch, log, seq, parts, passages) "
+        "VALUES (?, ?, ?, ?, ?, ?)",
+        ((*at, log, *done) for log, done in batch.progress.items()),
+    )
+    db.executemany(
+        "UPDATE logs SET shelf = ? WHERE number = ? AND head <= ?",
+        ((shelf.number, log, done.seq) for log, done in batch.progress.items()),
+    )
+    return after
+
+
+def _find(
+    key: _Key, shelf: int, query: terms.Query, log: str | None, limit: int, db: Db
+) -> list[_Found] | None:
+    """None if the shelf has been dropped."""
+    with _snapshot(db):
+        state = _state(key, db)
+        if state is None or state.number != shelf:
+            return None
+        only = db.execute("SELECT number FROM logs WHERE id = ?", (log,)).fetchone()
+        if log is not None and only is None:
+            return []
+        within = log_ids(only[0]) if only else range(1 << 62)
+        source = _Shelf(db, state, only[0] if only else None)
+        found = []
+        for passage in rank(source, query, within, limit, neighbours=key.kind == THREAD):
+            number = passage.id >> 32
+            names = db.execute(
+                "SELECT id, name FROM logs WHERE number = ? AND owner = ?", (number, key.owner)
+            ).fetchone()
+            row = db.execute(f"{_EVENTS} WHERE place = ?", (number << 32 | passage.seq,)).fetchone()
+            if names and row:
+                found.append((names[0], names[1], row, passage))
+        return found
+
+
+class _Shelf:
+    """What ranking reads. With a `log`, it passes over the batches that hold nothing of it."""
+
+    def __init__(self, db: Db, state: _State, log: int | None) -> None:
+        self._db, self._number, self._log = db, state.number, log
+        self.size = state.passages
+
+    def frequency(self, term: str) -> int:
+        query = (
+            "SELECT total FROM postings WHERE shelf = ? AND term = ? ORDER BY batch DESC LIMIT 1"
+        )
+        row = self._db.execute(query, (self._number, term)).fetchone()
+        return int(row[0]) if row else 0
+
+    def blocks(self, term: str) -> Iterator[Block]:
+        source, values = "postings WHERE", [self._number, term]
+        if self._log is not None:
+            source = "shelf_progress CROSS JOIN postings USING (shelf, batch) WHERE log = ? AND"
+            values.insert(0, self._log)
+        query = f"SELECT ids, weights FROM {source} shelf = ? AND term = ? ORDER BY batch DESC"
+        with contextlib.closing(self._db.execute(query, values)) as cursor:
+            for ids, weights in cursor:
+                yield unpack(ids, weights)
+
+    def blocks_in(self, term: str, batches: Collection[int]) -> Iterable[tuple[int, Block]]:
+        rows = self._db.execute(
+            "SELECT batch, ids, weights FROM postings "
+            f"WHERE shelf = ? AND term = ? AND batch {_LISTED}",
+            (self._number, term, json.dumps([*batches])),
+        )
+        return [(batch, unpack(ids, weights)) for batch, ids, weights in rows]
+
+    def batches_of(self, ids: Collection[int]) -> dict[int, int]:
+        query = f"SELECT id, batch FROM passages WHERE shelf = ? AND id {_LISTED}"
+        return dict(self._db.execute(query, (self._number, json.dumps([*ids]))))
+
+    def passage(self, id: int) -> Passage:
+        query = "SELECT id, seq, part, parts, start, stop FROM passages WHERE shelf = ? AND id = ?"
+        return Passage(*self._db.execute(query, (self._number, id)).fetchone())
