@@ -2,7 +2,7 @@
 
 import json
 
-from kit.rules import check_chat
+from kit.rules import RULES
 from perdure.agent import blocking
 from perdure.core import events as ev
 from perdure.core.log import THREAD
@@ -25,7 +25,6 @@ EDITS = (
     ev.SchemaSet,
     ev.SchemaRefused,
 )
-RULES = {"chat": check_chat}
 
 
 def state(fold):
@@ -50,6 +49,13 @@ def check_folds_agree(mount, records, cuts):
     return whole
 
 
+def lasting_prefix(protocol, body):
+    """A body less its closing, which for Anthropic starts at the cache marker that moves."""
+    if protocol == "anthropic":
+        return body[: body.rindex(b',"cache_control":')]
+    return body.rstrip(b"]}")
+
+
 async def check_requests(store, records, models):
     """P3 and P4. Returns the body of each request."""
     replay, bodies, previous, edited = Replay(store), [], None, False
@@ -62,14 +68,15 @@ async def check_requests(store, records, models):
             continue
         assert verdict == "same", record
         bodies.append(body := replay.encoder.body())
-        RULES[replay.thread.settings[event.model].protocol](json.loads(body))
+        protocol = replay.thread.settings[event.model].protocol
+        RULES[protocol](json.loads(body))
         model = models.get(event.model)
         if model and model.window:
             assert event.tokens + (0 if event.call else model.reserve) <= model.window
         if not event.call:
             if previous and previous[0] == event.model and not edited:
-                assert body.startswith(previous[1].rstrip(b"]}")), f"cache broken at {record.seq}"
-            previous, edited = (event.model, body), False
+                assert body.startswith(previous[1]), f"cache broken at {record.seq}"
+            previous, edited = (event.model, lasting_prefix(protocol, body)), False
     return bodies
 
 

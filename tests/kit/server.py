@@ -51,15 +51,24 @@ def calls(*made, prompt=10):
     return Response([*parts, delta("tool_calls"), usage(prompt), DONE])
 
 
+def whole(value, status=200, headers=None):
+    headers = {"content-type": "application/json", **(headers or {})}
+    return Response([json.dumps(value).encode()], status, headers)
+
+
 def refuses(status, message="no", code=None, headers=None, **fields):
-    body = json.dumps({"error": {"message": message, "code": code, **fields}}).encode()
-    return Response([body], status, {"content-type": "application/json", **(headers or {})})
+    return whole({"error": {"message": message, "code": code, **fields}}, status, headers)
 
 
 class Server:
-    """`script` is a list of responses, or a function from a request's body to one."""
+    """`script` is a list of responses, or a function from a request's body to one.
 
-    def __init__(self, script, check=check_chat):
+    `pages` maps other paths to the JSON that they answer with. `visits` lists requests for those.
+    """
+
+    def __init__(self, script, check=check_chat, pages=None):
+        self.pages = pages or {}
+        self.visits = []
         self.script = script
         self.check = check
         self.bodies = []
@@ -91,7 +100,7 @@ class Server:
         body = json.loads(raw)
         try:
             self.check(body)
-        except (ValueError, KeyError) as error:
+        except (ValueError, LookupError, TypeError) as error:
             self.rejected.append(repr(error))
             return refuses(400, repr(error))
         if callable(self.script):
@@ -106,10 +115,27 @@ class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         owner = self.server.owner
         raw = self.rfile.read(int(self.headers["content-length"]))
-        owner.headers.append({name.lower(): value for name, value in self.headers.items()})
+        if self.path in owner.pages:
+            self.do_GET()
+            return
+        owner.headers.append(self._headers())
         owner.paths.append(self.path)
         owner.bodies.append(raw)
-        response = owner.answer(raw)
+        self._respond(owner.answer(raw))
+
+    def do_GET(self):
+        owner = self.server.owner
+        owner.visits.append((self.command, self.path, self._headers()))
+        page = owner.pages.get(self.path)
+        self._respond(refuses(404) if page is None else whole(page))
+
+    do_CONNECT = do_GET  # as a proxy, it opens no tunnel
+
+    def _headers(self):
+        return {name.lower(): value for name, value in self.headers.items()}
+
+    def _respond(self, response):
+        owner = self.server.owner
         self.send_response(response.status)
         for header in ({"content-type": "text/event-stream"} | response.headers).items():
             self.send_header(*header)
