@@ -29,7 +29,10 @@ REJECTED = "request_rejected"
 OVERFLOW = "context_overflow"
 OUTAGES = ("unreachable", "timeout", "stream_broken", "rate_limited", "server_error")
 SILENT_CUT = 0.6  # a count below this share of four characters a token means a cut prompt
-_ABOUT_SCHEMA = re.compile(r"schema|response_?(format|mime)|\.format|structured|grammar", re.I)
+_ABOUT_SCHEMA = re.compile(
+    r"schema|(response|output)[_ ]?(format|mime)|\.format|structured|grammar|json mode", re.I
+)
+_RUN = re.compile(r"(.)\1{3,}", re.S)  # padding or a ruled line may be a single token
 # Any other cause may lie in what was sent: filters, firewalls and parsers each refuse in their way.
 UNAVAILABLE = frozenset(
     {"missing_api_key", "model_not_found", "quota_exhausted", "rate_limited", "unreachable"}
@@ -137,7 +140,8 @@ def _repairs(thread: Thread, mark: ev.ModelCalled, failure: Failure) -> list[Eve
 
 def _silent_cut(thread: Thread, mark: ev.ModelCalled, reply: Completion) -> Failure | None:
     request = thread.request(mark.call, mark.model)
-    least = (len(request.instructions) + sum(len(entry.text) for entry in request.entries)) // 4
+    texts = (request.instructions, *(entry.text for entry in request.entries))
+    least = sum(len(_RUN.sub(" ", text)) for text in texts) // 4
     if not (reply.usage and 0 < reply.usage.input_tokens < SILENT_CUT * least and least > 500):
         return None
     detail = (
