@@ -22,6 +22,7 @@ import msgspec
 
 from perdure.core.request import Completion, Entry, Failure, File, Request, Settings, ToolCall
 from perdure.core.text import clean
+from perdure.core.usage import Usage
 from perdure.models.draft import Draft
 
 _PLAIN_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
@@ -64,6 +65,7 @@ class Decoder(ABC):
         self.started = False  # the model has produced something
         self.done = False  # the stream has said that it is over
         self.error: Any = None  # an error that the stream reported
+        self.usage: Usage | None = None  # so far; it is owed even if the attempt then fails
 
     @abstractmethod
     def feed(self, event: Any) -> None: ...

@@ -3,22 +3,24 @@
 import asyncio
 import io
 import json
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
-from urllib.parse import urlsplit
 
 from msgspec.structs import replace
 
 from perdure.core.request import Completion, Failure, Settings
 from perdure.core.text import clean
+from perdure.errors import ConfigError
 from perdure.models.codec import Decoder, codec_for
 from perdure.models.draft import Draft
 from perdure.models.failures import classify
 from perdure.models.pool import Pool
 from perdure.models.providers import Provider
+from perdure.models.proxy import proxy_for
 from perdure.models.sse import EventParser
 
 if TYPE_CHECKING:
@@ -42,6 +44,11 @@ class Timeouts:
     connect_s: float = 4.0
     first_token_s: float = 600.0
     idle_s: float = 300.0
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if not (isinstance(value, int | float) and 0 < value < math.inf):
+                raise ConfigError(f"Timeouts.{name} is {value!r}. Give a number above 0.")
 
 
 class Endpoint(ABC):
@@ -73,7 +80,7 @@ class HttpEndpoint(Endpoint):
 
         self.lane = base_url if serial else ""
         self.base_url = base_url
-        self.proxy = None if serial else _proxy_for(base_url)
+        self.proxy = None if serial else proxy_for(base_url)
         self._label = label
         self._settings = settings
         self._codec = codec_for(settings.protocol)
@@ -96,18 +103,22 @@ class HttpEndpoint(Endpoint):
     async def complete(
         self, body: bytes, draft: Draft, pool: Pool, purpose: str
     ) -> Completion | Failure:
-        outcome = self._refuse_key() or await self._send(body, draft, pool)
+        decoder = self._codec.decoder(draft)
+        try:
+            outcome = self._refuse_key() or await self._send(body, decoder, pool)
+        except _MALFORMED as error:
+            detail = f"sent a reply that cannot be read ({error}). Check base_url and the prefix."
+            outcome = Failure("malformed_reply", detail, "retry")
         if isinstance(outcome, Completion):
             return outcome
-        return replace(outcome, detail=clean(self._hide(f"{self._label} {outcome.detail}")))
+        detail = clean(self._hide(f"{self._label} {outcome.detail}"))
+        return replace(outcome, detail=detail, usage=decoder.usage)
 
     def _credentials(self) -> tuple[str, str]:
         """The key and the token. Read each time, so that one set after a failure works at once."""
         keys = (self._api_key, *map(os.environ.get, self._provider.key_variables))
-        variable = self._provider.token_variable
-        return next(filter(None, keys), "").strip(), variable and os.environ.get(
-            variable, ""
-        ).strip()
+        token = os.environ.get(self._provider.token_variable, "")
+        return next(filter(None, keys), "").strip(), token.strip()
 
     def _hide(self, text: str) -> str:
         # A header's last word, since a server may repeat a token without its "Bearer".
@@ -127,10 +138,9 @@ class HttpEndpoint(Endpoint):
         fix = " or ".join([*self._provider.key_variables[:1], "Model(..., api_key=...)"])
         return Failure(cause, f"{problem} {fix}.", "fall_back")
 
-    async def _send(self, body: bytes, draft: Draft, pool: Pool) -> Completion | Failure:
+    async def _send(self, body: bytes, decoder: Decoder, pool: Pool) -> Completion | Failure:
         import aiohttp
 
-        decoder = self._codec.decoder(draft)
         try:
             async with (
                 asyncio.timeout(self._timeouts.first_token_s) as deadline,
@@ -147,12 +157,10 @@ class HttpEndpoint(Endpoint):
                     refusal = await _error_body(response)
                     return classify(response.status, refusal, response.headers, self._hide)
                 await self._read(response, decoder, deadline)
-            return self._conclude(decoder)
         except (aiohttp.ClientError, OSError) as error:
-            return self._conclude(decoder) if decoder.done else self._broken(error, decoder)
-        except _MALFORMED as error:
-            detail = f"sent a reply that cannot be read ({error}). Check base_url and the prefix."
-            return Failure("malformed_reply", detail, "retry")
+            if not decoder.done:
+                return self._broken(error, decoder)
+        return self._conclude(decoder)
 
     async def _read(
         self, response: "ClientResponse", decoder: Decoder, deadline: asyncio.Timeout
@@ -181,10 +189,7 @@ class HttpEndpoint(Endpoint):
         return decoder.finish() or Failure("stream_broken", early, "retry")
 
     def _broken(self, error: Exception, decoder: Decoder) -> Failure:
-        import aiohttp
-
-        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-            reason = getattr(error, "os_error", None) or "timed out"
+        if reason := _why_unreachable(error):
             through = " through the proxy" if self.proxy else ""
             detail = (
                 f"cannot be reached at {self.base_url}{through} ({reason}). Check that the "
@@ -210,6 +215,20 @@ def feed(decoder: Decoder, events: list[bytes]) -> None:
             decoder.feed(_parse(data.decode("utf-8", "replace")))
 
 
+def _why_unreachable(error: Exception) -> str:
+    """Empty if a connection was made."""
+    import aiohttp
+
+    match error:
+        case aiohttp.ClientConnectorError():
+            return str(error.os_error) or type(error).__name__
+        case aiohttp.ClientHttpProxyError():
+            return f"HTTP {error.status}"
+        case aiohttp.ConnectionTimeoutError():
+            return "no connection within Timeouts.connect_s"
+    return ""
+
+
 async def _error_body(response: "ClientResponse") -> Any:
     data = b""
     while len(data) < _MAX_ERROR_BYTES and (chunk := await response.content.readany()):
@@ -219,14 +238,3 @@ async def _error_body(response: "ClientResponse") -> Any:
         return _parse(text)
     except ValueError:
         return text
-
-
-def _proxy_for(url: str) -> str | None:
-    """The proxy that the environment names. aiohttp would look it up again for every request."""
-    from urllib.request import getproxies, proxy_bypass
-
-    parts, proxies = urlsplit(url), getproxies()
-    proxy = proxies.get(parts.scheme) or proxies.get("all")
-    if not proxy or proxy_bypass(parts.netloc):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"

@@ -1,7 +1,7 @@
 """The one classifier of what a provider says went wrong.
 
 A structured code is trusted first, then the status, and wording last: only for overflow and an
-empty account, which servers report as an ordinary bad request.
+empty account, which servers report as an ordinary bad request or rate limit.
 """
 
 import re
@@ -43,12 +43,18 @@ _BY_CODE = {
     "tool_use_failed": "malformed_reply",  # Groq could not parse its own model's call
     "content_filter": FILTERED.cause,  # Azure
     "invalid_prompt": FILTERED.cause,
+    "bio_policy": FILTERED.cause,
+    "image_content_policy_violation": FILTERED.cause,
+    "misalignment_policy_violation": FILTERED.cause,
     "invalid_encrypted_content": REJECTED,
     # Anthropic. Inside a stream its errors have no status.
     "authentication_error": "auth_failed",
+    "permission_error": "auth_failed",
+    "not_found_error": "model_not_found",
     "billing_error": "quota_exhausted",
     "enforced_spend_limit_reached": "quota_exhausted",  # sent with 429
     "rate_limit_error": "rate_limited",
+    "overloaded_error": "server_error",
     # Google sends these with 400.
     "API_KEY_INVALID": "auth_failed",
     "FAILED_PRECONDITION": "quota_exhausted",
@@ -61,7 +67,11 @@ _BY_STATUS = {
     408: "server_error",
     409: "server_error",
     429: "rate_limited",
+    498: "server_error",  # Groq's flex tier is full
+    501: REJECTED,
 }
+# Inside a stream, only the code tells a fault of the request from one of the server.
+_REQUEST_CODE = re.compile(r"invalid_|unsupported_|image|_mismatch$")
 _TOO_LONG = re.compile(
     r"context (length|window|size|limit)|(prompt|input) is too long|too many (input )?tokens"
     r"|exceeds the maximum number of tokens|reduce the length of the messages"
@@ -79,7 +89,7 @@ def classify(
     if isinstance(error, dict) and error.get("error"):
         error = error["error"]
     fields = error if isinstance(error, dict) else {"message": error}
-    message = " ".join(clean(hide(str(fields.get("message") or error or "no details"))).split())
+    message = " ".join(clean(hide(_words(fields))).split())
     listed = fields.get("details")
     details = [d for d in (listed if isinstance(listed, list) else [listed]) if isinstance(d, dict)]
     if status == 200:
@@ -89,6 +99,8 @@ def classify(
     cause = _cause(status, codes, message)
     if cause == "rate_limited" and "PerDay" in str([d.get("violations") for d in details]):
         cause = "quota_exhausted"  # Google asks for a wait of seconds even then
+    elif cause == "rate_limited" and message.startswith("Request too large"):
+        cause = OVERFLOW  # OpenAI: one request is above the allowance of a whole minute
     remedy, advice = _ADVICE[cause]
     if remedy == "retry" and headers.get("x-should-retry") == "false":
         remedy = "fall_back"
@@ -102,6 +114,13 @@ def classify(
         _retry_after(headers, delay.removesuffix("s")),
         counted if isinstance(counted, int) and 0 < counted < 2**31 else 0,
     )
+
+
+def _words(fields: dict[str, Any]) -> str:
+    words = fields.get("message") or (fields if any(fields.values()) else "no details")
+    metadata = fields.get("metadata")  # where OpenRouter puts what the model's host said
+    raw = metadata.get("raw") if isinstance(metadata, dict) else None
+    return f"{words}: {raw}" if raw else str(words)
 
 
 def _cause(status: int, codes: list[str], message: str) -> str:
@@ -118,19 +137,25 @@ def _cause(status: int, codes: list[str], message: str) -> str:
         return "quota_exhausted"
     if 300 <= status < 400:
         return "model_not_found"  # a redirect is not followed, since the key would go along
-    refused = 400 <= status < 500 or (status == 200 and "invalid_request_error" in codes)
+    refused = 400 <= status < 500 or (status == 200 and any(map(_REQUEST_CODE.search, codes)))
     return REJECTED if refused else "server_error"
 
 
 def _retry_after(headers: Mapping[str, str], otherwise: str) -> float:
-    from email.utils import mktime_tz, parsedate_tz
-
     value, scale = headers.get("retry-after-ms"), 1000
     if value is None:
         value, scale = headers.get("retry-after", otherwise), 1
     try:
         seconds = float(value) / scale
     except ValueError:
-        date = parsedate_tz(value)
-        seconds = mktime_tz(date) - time.time() if date else 0
+        seconds = _seconds_until(value)
     return min(seconds, MAX_WAIT_S) if seconds > 0 else 0
+
+
+def _seconds_until(date: str) -> float:
+    from email.utils import mktime_tz, parsedate_tz
+
+    try:
+        return mktime_tz(parsed) - time.time() if (parsed := parsedate_tz(date)) else 0
+    except (ValueError, OverflowError):
+        return 0

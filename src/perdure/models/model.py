@@ -2,6 +2,7 @@
 
 import difflib
 import hashlib
+import re
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -25,6 +26,7 @@ MAX_REASONING_RESERVE = 32_000
 _SLOW = Timeouts(first_token_s=1800, idle_s=600)  # a CPU may read a long prompt for many minutes
 _FREE = Prices(0.0, 0.0)
 _NO_REPORT = ("openai", "azure", "deepseek")  # their lists of models give no windows
+_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _ALIASES = {"llama.cpp": "llamacpp", "llama-cpp": "llamacpp", "gemini": "google"}
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
@@ -93,6 +95,8 @@ class Model:
             problem = str(error).replace(" - at `$.", " for `")
             raise ConfigError(f"A setting of {name} is wrong: {problem}. Correct it.") from None
         self._base_url = base_url and checked_url(base_url, "base_url")
+        if not (isinstance(api_key, str | None) and isinstance(timeouts, Timeouts | None)):
+            raise ConfigError(f"{name} needs text as api_key, and a Timeouts(...) as timeouts.")
         self._api_key = api_key
         self._headers = _checked_headers(headers or {}, name)
         self._group = endpoint_group
@@ -184,7 +188,7 @@ class Model:
             terms.extra_body,
             terms.reasoning_effort,
             _digest(provider.protocol, self._name, self._group or (self._prefix, url)),
-            tuple(media_type.lower().removesuffix("*") for media_type in accepts),
+            tuple(media_type.lower().partition("*")[0] for media_type in accepts),
         )
         silent = self._prefix == "ollama"
         return ModelInfo(
@@ -228,6 +232,8 @@ def _split(label: object) -> tuple[str, str]:
 
 def _checked_headers(headers: Mapping[str, str], model: str) -> dict[str, str]:
     for name, value in headers.items():
-        if not all(isinstance(text, str) and text.isprintable() for text in (name, value)):
+        if not (isinstance(name, str) and _HEADER_NAME.fullmatch(name)):
+            raise ConfigError(f"A header of {model} has a name that HTTP does not allow.")
+        if not (isinstance(value, str) and value.isprintable()):
             raise ConfigError(f"The header {name!r} of {model} must be one line of text.")
     return {name.lower(): value for name, value in headers.items()}

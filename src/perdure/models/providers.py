@@ -33,25 +33,32 @@ class Provider(NamedTuple):
         if self.url_variable == "OLLAMA_HOST" and "://" not in url:  # as Ollama reads it
             url = f"http://{url}" + ("" if re.search(r":\d+(/|$)", url) else ":11434")
         url = checked_url(url, "base_url" if given else self.url_variable)
-        return url if _VERSIONED.search(url) else url + self.path
+        if _VERSIONED.search(url):
+            return url
+        return url.removesuffix(self.path.rpartition("/")[0]) + self.path  # it may end in /openai
 
     def is_official(self, url: str) -> bool:
         """Whether the provider itself is there, so that a key is needed and its prices apply."""
         return bool(self.catalogue) and (not self.base_url or url == self.url(self.base_url))
 
 
-def checked_url(url: str, setting: str) -> str:
+def is_http(url: str) -> bool:
     try:
-        parts = urlsplit(url.strip())
-        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
-        usable = False
-    if not usable or parts.username or parts.query:
+        return False
+
+
+def checked_url(url: str, setting: str) -> str:
+    """Errors repeat the address, so it may have no part that could hold a secret."""
+    url = url.strip() if isinstance(url, str) else ""
+    if not is_http(url) or "@" in urlsplit(url).netloc or "?" in url or "#" in url:
         raise ConfigError(
             f"{setting} must look like http://localhost:8000/v1: a scheme, a host and a path. "
             "Pass credentials as api_key or headers."
         )
-    return url.strip().rstrip("/")
+    return url.rstrip("/")
 
 
 def _hosted(name: str, base_url: str, protocol: str = "chat") -> Provider:

@@ -23,8 +23,9 @@ from perdure.models.failures import FILTERED
 
 _CACHED = {"cache_control": {"type": "ephemeral"}}
 _END_OF_MESSAGE = b"}]}"
+_EMPTY = "(empty)"
 # Up to 4.5, thinking takes a budget. Later models choose for themselves, guided by an effort.
-_BUDGETED = re.compile(r"claude-(3|[a-z]+-4(-[015])?(-\d{8}|-latest)?$)")
+_BUDGETED = re.compile(r"claude-(3|[a-z]+-4(?![-.][6-9]\b))")
 _BUDGETS = {
     "minimal": 1024,
     "low": 2048,
@@ -34,12 +35,13 @@ _BUDGETS = {
     "max": 63000,
 }
 _MIN_BUDGET = 1024
+_OFF = {"type": "disabled"}
 _THOUGHTS = ("thinking", "redacted_thinking")
 _CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 
 
 class AnthropicCodec(Codec):
-    version = 1
+    version = 2
 
     def path(self, settings: Settings) -> str:
         return "/messages"
@@ -64,7 +66,7 @@ class AnthropicCodec(Codec):
         else:
             blocks = [_result(result, settings, objects) for result in entries]
         role = "assistant" if entry.role == "assistant" else "user"
-        message = encode({"role": role, "content": blocks or [_block("(empty)")]})
+        message = encode({"role": role, "content": blocks or [_block(_EMPTY)]})
         return (_END_OF_MESSAGE + b"," if previous else b"") + message[: -len(_END_OF_MESSAGE)]
 
     def closing(self, request: Request) -> bytes:
@@ -85,7 +87,8 @@ class AnthropicCodec(Codec):
 def _settings(request: Request) -> Json:
     settings = request.settings
     body: Json = {"model": settings.name, "stream": True, "max_tokens": request.max_output}
-    body["temperature"] = None if _thinking(request) else settings.temperature  # it refuses both
+    if (_thinking(request) or _OFF) == _OFF:  # it refuses the two together
+        body["temperature"] = settings.temperature
     body["tools"] = [
         {"name": tool.name, "description": tool.description, "input_schema": Raw(tool.parameters)}
         for tool in request.tools
@@ -106,8 +109,9 @@ def _budgeted(settings: Settings) -> bool:
 
 def _thinking(request: Request) -> Json | None:
     settings, effort = request.settings, request.settings.reasoning_effort
-    thinking: Json | None = (settings.extra_body or {}).get("thinking")
-    if thinking is None and effort not in (None, "none"):
+    extra = settings.extra_body or {}
+    thinking: Json | None = extra.get("thinking")
+    if "thinking" not in extra and effort not in (None, "none"):
         budget = min(_BUDGETS[str(effort)], (request.max_output or 0) * 3 // 4)
         budgeted = {"type": "enabled", "budget_tokens": max(_MIN_BUDGET, budget)}
         thinking = budgeted if _budgeted(settings) else {"type": "adaptive"}
@@ -161,6 +165,8 @@ def _result(entry: Entry, settings: Settings, objects: Objects) -> Json:
     block: Json = {"type": "tool_result", "tool_use_id": codec.wire_id(codec.answered(entry).id)}
     if entry.files or entry.text.strip():
         block["content"] = _blocks(entry, settings, objects) if entry.files else entry.text
+    elif entry.error:
+        block["content"] = _EMPTY  # it refuses an error with no content
     return block | ({"is_error": True} if entry.error else {})
 
 
@@ -175,7 +181,7 @@ class AnthropicDecoder(Decoder):
     def __init__(self, draft: Draft) -> None:
         super().__init__(draft)
         self._blocks: dict[int, _Block] = {}
-        self._usage: Json = {}
+        self._counts: Json = {}
         self._stop_reason = ""
 
     def feed(self, event: Any) -> None:
@@ -204,6 +210,9 @@ class AnthropicDecoder(Decoder):
             return None
         if self._stop_reason == "refusal":
             return FILTERED
+        if self._stop_reason == "schema_enforcement_failed":  # its calls must not run
+            detail = "could not keep its reply to the schema. Try again, or simplify the schema."
+            return Failure("malformed_reply", detail, "retry")
         parts: list[Part] = []
         calls: list[ToolCall] = []
         for block in self._blocks.values():
@@ -227,7 +236,7 @@ class AnthropicDecoder(Decoder):
             self.draft.joined("reasoning"),
             tuple(calls),
             self._stop_reason in _CUT_OFF,
-            self._total() if self._usage else None,
+            self.usage,
             # A message may not end in thinking, nor hold any that was cut short of its signature.
             codec.pack(parts) if signed and not parts[-1].item else "",
             bound=bool(thoughts),
@@ -249,21 +258,21 @@ class AnthropicDecoder(Decoder):
 
     def _read_usage(self, holder: Json) -> None:
         """The counts are cumulative, and a later event may leave some out."""
-        self._usage |= {k: v for k, v in (holder.get("usage") or {}).items() if v is not None}
+        if counts := holder.get("usage"):
+            self._counts |= {name: count for name, count in counts.items() if count is not None}
+            self.usage = _total(self._counts)
 
-    def _total(self) -> Usage:
-        usage = self._usage
-        read = int(usage.get("cache_read_input_tokens", 0))
-        written = int(usage.get("cache_creation_input_tokens", 0))
-        return Usage(
-            input_tokens=int(usage.get("input_tokens", 0)) + read + written,  # it counts them apart
-            output_tokens=int(usage.get("output_tokens", 0)),
-            cache_read_tokens=read,
-            cache_write_tokens=written,
-            reasoning_tokens=int(
-                usage.get("output_tokens_details", {}).get("thinking_tokens") or 0
-            ),
-        )
+
+def _total(counts: Json) -> Usage:
+    read = int(counts.get("cache_read_input_tokens", 0))
+    written = int(counts.get("cache_creation_input_tokens", 0))
+    return Usage(
+        input_tokens=int(counts.get("input_tokens", 0)) + read + written,  # it counts them apart
+        output_tokens=int(counts.get("output_tokens", 0)),
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        reasoning_tokens=int(counts.get("output_tokens_details", {}).get("thinking_tokens") or 0),
+    )
 
 
 CODEC = AnthropicCodec()

@@ -13,11 +13,12 @@ from perdure.models.draft import Draft
 from perdure.models.protocols.chat_reply import ChatDecoder
 
 # These refuse a schema beside tools, or enforce it on every reply, so that no tool can be called.
-_SCHEMA_OR_TOOLS = ("groq", "mistral", "ollama", "vllm", "llamacpp", "local")
+# "openai-chat" is a server that is not OpenAI's, and may be any of the others.
+_SCHEMA_OR_TOOLS = ("groq", "mistral", "ollama", "vllm", "llamacpp", "local", "openai-chat")
 
 
 class ChatCodec(Codec):
-    version = 1
+    version = 2
 
     def path(self, settings: Settings) -> str:
         return "/chat/completions"
@@ -91,13 +92,16 @@ def _part(part: str | Media) -> Json:
         return {"type": "text", "text": part}
     if part.is_image:
         return {"type": "image_url", "image_url": {"url": part.url}}
+    if part.file.media_type.startswith("audio/"):
+        form = part.file.media_type.removeprefix("audio/").replace("mpeg", "mp3")
+        return {"type": "input_audio", "input_audio": {"data": part.data, "format": form}}
     return {"type": "file", "file": {"filename": part.file.name, "file_data": part.url}}
 
 
 def _assistant(entry: Entry, settings: Settings) -> Json:
     message: Json = {"role": "assistant", "content": entry.text or None}
-    if entry.calls and settings.provider == "deepseek":
-        message["reasoning_content"] = ""  # it wants the field on every call, whoever made it
+    if settings.provider == "deepseek":
+        message["reasoning_content"] = ""  # it wants the field on every reply, whoever made it
     for item, value in codec.unpack(entry, settings) or codec.neutral(entry):
         if isinstance(value, ToolCall):
             function = {"name": codec.wire_name(value.name), "arguments": value.arguments}

@@ -11,6 +11,8 @@ from perdure.models.codec import Decoder, Json, Part, pack
 from perdure.models.draft import Draft
 from perdure.models.failures import FILTERED
 
+_BROKEN_OFF = ("error", "abort", "insufficient_system_resource")  # OpenRouter, vLLM, DeepSeek
+
 
 @dataclass(slots=True)
 class _Call:
@@ -38,12 +40,12 @@ class ChatDecoder(Decoder):
         self._finish_reason = ""
         self._reasoning_field = ""
         self._details: list[tuple[Json, dict[str, list[str]]]] = []
-        self._usage: Usage | None = None
 
     def feed(self, event: Any) -> None:
-        self.error = self.error or event.get("error")
+        bare = event if event.get("object") == "error" else None  # vLLM
+        self.error = self.error or event.get("error") or bare
         if usage := event.get("usage"):
-            self._usage = _read_usage(usage)
+            self.usage = _read_usage(usage)
         for choice in event.get("choices") or ():
             self._finish_reason = choice.get("finish_reason") or self._finish_reason
             # A server that ignores `stream` sends the whole message at once.
@@ -54,7 +56,7 @@ class ChatDecoder(Decoder):
         if self._finish_reason == "content_filter":
             return FILTERED
         # Snowflake sends no finish reason, and other servers send no [DONE].
-        if self._finish_reason == "error" or not (self._finish_reason or self.done):
+        if self._finish_reason in _BROKEN_OFF or not (self._finish_reason or self.done):
             return None
         text = self.draft.joined("text")
         return Completion(
@@ -65,7 +67,7 @@ class ChatDecoder(Decoder):
                 for call in self._calls
             ),
             self._finish_reason in ("length", "model_length"),
-            self._usage,
+            self.usage,
             self._native(len(text)),
             bound=any(str(item.get("format")).startswith("anthropic") for item, _ in self._details),
         )

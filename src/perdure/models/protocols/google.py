@@ -2,6 +2,7 @@
 
 import base64
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 from urllib.parse import quote
@@ -23,11 +24,12 @@ _OLDER = ("gemini-1", "gemini-2")  # thinking takes a budget, and a schema canno
 _BUDGETS = {"none": 0, "minimal": 512, "low": 2048, "medium": 8192}
 _LEVELS = {"none": "MINIMAL", "xhigh": "HIGH", "max": "HIGH"}
 _LARGEST_BUDGET = 24576
-_MALFORMED = ("MALFORMED_FUNCTION_CALL", "MALFORMED_RESPONSE", "UNEXPECTED_TOOL_CALL", "OTHER")
+_CUT_OFF = ("MAX_TOKENS", "CONTINUATION")
+_MALFORMED = re.compile(r"MALFORMED|TOOL_CALL|^OTHER$|UNSPECIFIED")  # any other reason is a filter
 
 
 class GoogleCodec(Codec):
-    version = 1
+    version = 2
 
     def path(self, settings: Settings) -> str:
         return f"/models/{quote(_name(settings), safe='')}:streamGenerateContent?alt=sse"
@@ -91,12 +93,14 @@ def _part(part: str | Media) -> Json:
 
 def _reply_parts(entry: Entry, settings: Settings) -> list[Json]:
     parts = []
+    # Newer models want a signature even on a call of their own that came without one.
+    needs_signature = not (_name(settings).startswith(_OLDER) and codec.is_own(entry, settings))
     for item, value in codec.unpack(entry, settings) or codec.neutral(entry):
         if isinstance(value, ToolCall):
             call = {"id": codec.wire_id(value.id), "name": codec.wire_name(value.name)}
             part: Json = {"functionCall": call | {"args": Raw(value.arguments)}}
-            if value is entry.calls[0] and not codec.is_own(entry, settings):
-                part["thoughtSignature"] = _FOREIGN_SIGNATURE
+            if value is entry.calls[0] and needs_signature:
+                part["thoughtSignature"] = _FOREIGN_SIGNATURE  # unless the item has one
         else:
             part = {"text": item["text"] if value is None else value}
         parts.append(part | item)
@@ -129,7 +133,6 @@ class GoogleDecoder(Decoder):
         self._parts: list[tuple[Json, list[str] | int | None]] = []
         self._calls: list[ToolCall] = []
         self._finish_reason = ""
-        self._usage: Json = {}
 
     def feed(self, event: Any) -> None:
         if isinstance(event, list):  # a server that ignores alt=sse
@@ -137,23 +140,25 @@ class GoogleDecoder(Decoder):
                 self.feed(chunk)
             return
         self.error = self.error or event.get("error")
-        self._usage = event.get("usageMetadata") or self._usage
+        if counts := event.get("usageMetadata"):
+            self.usage = _read_usage(counts)
         if (event.get("promptFeedback") or {}).get("blockReason"):
             self._finish_reason = "SAFETY"
         for candidate in (event.get("candidates") or ())[:1]:
             self._finish_reason = candidate.get("finishReason") or self._finish_reason
             for part in (candidate.get("content") or {}).get("parts") or ():
                 self._read_part(part)
+        self.done = bool(self._finish_reason)
 
     def finish(self) -> Completion | Failure | None:
         if not (reason := self._finish_reason):
             return None
-        if reason in _MALFORMED:
+        if _MALFORMED.search(reason):
             detail = f"ended its reply with {reason}. Try again, or use a stronger model."
             return Failure("malformed_reply", detail, "retry")
         if reason == "MISSING_THOUGHT_SIGNATURE":
             return Failure("request_rejected", f"refused the request with {reason}.", "fall_back")
-        if reason not in ("STOP", "MAX_TOKENS"):
+        if reason not in ("STOP", *_CUT_OFF):
             return FILTERED
         parts = [
             Part(item, len(clean("".join(value))))
@@ -165,8 +170,8 @@ class GoogleDecoder(Decoder):
             self.draft.joined("text"),
             self.draft.joined("reasoning"),
             tuple(self._calls),
-            reason == "MAX_TOKENS",
-            self._total() if self._usage else None,
+            reason in _CUT_OFF,
+            self.usage,
             codec.pack(parts) if any(part.item for part in parts) else "",
         )
 
@@ -187,23 +192,24 @@ class GoogleDecoder(Decoder):
             self.draft.add("reasoning", text)
             if signed:
                 self._parts.append((signed | {"text": text, "thought": True}, None))
-        elif text or (signed and "text" in part):
+        elif text or (signed and part.keys() <= {"text", *signed}):
             self.draft.add("text", text)
             item, pieces = self._parts[-1] if self._parts else ({}, None)
             if signed or item or not isinstance(pieces, list):
                 self._parts.append((signed, pieces := []))
             pieces.append(text)
 
-    def _total(self) -> Usage:
-        def count(name: str) -> int:
-            return int(self._usage.get(f"{name}TokenCount") or 0)
 
-        return Usage(
-            input_tokens=count("prompt") + count("toolUsePrompt"),
-            output_tokens=count("candidates") + count("thoughts"),
-            cache_read_tokens=count("cachedContent"),
-            reasoning_tokens=count("thoughts"),
-        )
+def _read_usage(counts: Json) -> Usage:
+    def count(name: str) -> int:
+        return int(counts.get(f"{name}TokenCount") or 0)
+
+    return Usage(
+        input_tokens=count("prompt") + count("toolUsePrompt"),
+        output_tokens=count("candidates") + count("thoughts"),
+        cache_read_tokens=count("cachedContent"),
+        reasoning_tokens=count("thoughts"),
+    )
 
 
 CODEC = GoogleCodec()

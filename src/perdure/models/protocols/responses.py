@@ -113,7 +113,8 @@ class ResponsesDecoder(Decoder):
         super().__init__(draft)
         self._items: list[Json] = []  # those that are done
         self._open_call = False
-        self._response: Json | None = None
+        self._response: Json = {}
+        self._status = ""
 
     def feed(self, event: Any) -> None:
         kind = event.get("type")
@@ -127,36 +128,38 @@ class ResponsesDecoder(Decoder):
             self._open_call = False
         elif kind in _ENDS or event.get("object") == "response":
             self._response, self.done = event.get("response", event), True
-            self.error = self._response.get("error") or ("failed" if kind == _ENDS[2] else None)
-        elif kind == "error" or "error" in event:
+            self.error = self.error or self._response.get("error")
+            if usage := self._response.get("usage"):
+                self.usage = _read_usage(usage)
+            self._status = self._response.get("status") or (kind or "completed").split(".")[-1]
+        elif kind == "error" or event.get("error"):
             self.error = event
         self.started = self.started or self._open_call or bool(self.draft.pieces)
 
     def finish(self) -> Completion | Failure | None:
-        if (response := self._response) is None:
+        if self._status not in ("completed", "incomplete"):
             return None
+        response = self._response
         reason = (response.get("incomplete_details") or {}).get("reason")
         if reason == "content_filter":
             return FILTERED
         # The final list is the fuller one: an item's encrypted content may be missing before it.
         items = response.get("output") or self._items
+        made = [item for item in items if item["type"] == "function_call"]
         calls = [
-            ToolCall(
-                clean(item.get("call_id") or ""),
-                clean(item["name"]),
-                "" if item.get("status") == "incomplete" else clean(item.get("arguments") or ""),
-            )
-            for item in items
-            if item["type"] == "function_call"
+            ToolCall(*(clean(v or "") for v in (c.get("call_id"), c["name"], c.get("arguments"))))
+            for c in made
         ]
-        unfinished = self._open_call and not response.get("output")
+        unfinished = any(call.get("status") == "incomplete" for call in made) or (
+            self._open_call and not response.get("output")
+        )
         text = "".join(_text(item) for item in items) or self.draft.joined("text")
         return Completion(
             text,
             self.draft.joined("reasoning"),
             (*calls, ToolCall("", "", "")) if unfinished else tuple(calls),
-            unfinished or response.get("status") == "incomplete",
-            _read_usage(response["usage"]) if response.get("usage") else None,
+            unfinished or self._status == "incomplete",
+            self.usage,
             _native(items),
         )
 
@@ -166,11 +169,21 @@ def _text(item: Json) -> str:
     return clean("".join(part.get("text") or part.get("refusal") or "" for part in parts))
 
 
+def _replayable(items: Sequence[Json]) -> list[Json]:
+    """Messages and calls, and the reasoning that led to one: it may not go back without that."""
+    kept: list[Json] = []
+    followed = False
+    for item in reversed(items):
+        if item["type"] != "reasoning":
+            followed = item["type"] in ("message", "function_call")
+        if followed:
+            kept.append(item)
+    return kept[::-1]
+
+
 def _native(items: Sequence[Json]) -> str:
     """An id is replayed only beside encrypted reasoning. Alone, it names something not stored."""
-    items = list(items)
-    while items and items[-1]["type"] == "reasoning":  # it must be followed by what it led to
-        items.pop()
+    items = _replayable(items)
     reasoning = [item for item in items if item["type"] == "reasoning"]
     with_ids = bool(reasoning) and all(item.get("encrypted_content") for item in reasoning)
     parts: list[Part] = []
@@ -183,7 +196,7 @@ def _native(items: Sequence[Json]) -> str:
             calls += 1
         elif item["type"] == "message":
             parts.append(Part(kept, len(_text(item))))
-        elif item["type"] == "reasoning" and (with_ids or item.get("content")):
+        elif with_ids or item.get("content"):
             body = {
                 name: item[name]
                 for name in ("id", "content", "encrypted_content")
