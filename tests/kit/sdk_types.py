@@ -5,16 +5,9 @@ from collections.abc import Mapping
 from functools import cache
 from importlib import import_module
 from types import UnionType
-from typing import Annotated, Any, Literal, Union
+from typing import Annotated, Any, Literal, NotRequired, Required, Union, get_args, get_origin
 
-from typing_extensions import (
-    NotRequired,
-    Required,
-    get_args,
-    get_origin,
-    get_type_hints,
-    is_typeddict,
-)
+from typing_extensions import get_type_hints, is_typeddict
 
 from kit.rules import require
 

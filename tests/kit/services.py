@@ -323,7 +323,7 @@ class Google(Service):
 
     def _for(self, part, serial):
         made = part.get("functionCall", {})
-        return serial + self._sign(serial, part.get("text"), made.get("args"))
+        return serial + self._sign(serial, part.get("text"), [*made.get("args", ())])
 
     def _chunks(self, said, calls, body):
         parts = [{"text": half} for half in halves(said.text)]
