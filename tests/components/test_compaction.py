@@ -1,3 +1,5 @@
+import asyncio
+import io
 import json
 import re
 
@@ -5,11 +7,14 @@ import pytest
 from kit.programs import KILLED
 from kit.promises import events
 from kit.server import calls, refuses, says
+from kit.waiting import eventually
+from PIL import Image
 
-from perdure import ConfigError, Model, TurnFailed
+import perdure
+from perdure import Attachment, Compacted, ConfigError, Model, PerdureError, TurnFailed
 from perdure.components import Compaction
 from perdure.components.compaction.boundary import choose_span
-from perdure.components.compaction.events import SummaryRefused
+from perdure.components.compaction.events import CompactionRequested, SummaryRefused
 from perdure.core import events as ev
 from perdure.core.request import Entry, ToolCall
 from perdure.testing import Call, Fail, Say, ScriptedModel
@@ -206,3 +211,113 @@ def test_history_is_not_cut_unsummarised_over_a_fault_that_can_pass(make, store,
     answers.append("Goal: pages")
     assert agent.resume_sync("t").output == "ok"
     assert [cut.reason for cut in events(store, "t", ev.PrefixCut)] == ["summary"]
+
+
+def picture(colour):
+    data = io.BytesIO()
+    Image.new("RGB", (300, 300), colour).save(data, "PNG")
+    return Attachment(data.getvalue(), name=f"{colour}.png")
+
+
+@pytest.mark.parametrize("sees", [True, False, "refuses"])
+def test_the_summariser_gets_attachments_or_their_placeholders(make, serve, sees):
+    def script(body):
+        return refuses(400) if sees == "refuses" and "image_url" in str(body) else says("Goal: x")
+
+    writer = serve(script)
+    model = writer.model(context_window=2000, accepts=["image/"] if sees else [])
+    agent = make(
+        ScriptedModel(lambda _: "ok", context_window=3000), components=[Compaction(model=model)]
+    )
+    notes = Attachment(b"the code word is marigold", name="notes.txt")
+    agent.run_sync("look", thread="t", attachments=[picture("red"), notes])
+    chat(agent, 20)
+    first = json.dumps(writer.requests[sees == "refuses"])
+    assert "red.png" in first and "marigold" in first
+    assert ("data:image/png" in first) == (sees is True)
+
+
+def test_a_span_with_nothing_to_say_moves_the_boundary_and_reuses_the_summary(make, store):
+    model = ScriptedModel([*["ok"] * 4, Fail(402), "ok"], side=["Goal: once"])
+    agent = make(model, components=[Compaction(keep=0)])
+    chat(agent, 4)
+    with pytest.raises(TurnFailed):
+        agent.run_sync("Mind me.", thread="t", pin=True)
+    agent.thread("t").compact_sync()
+    agent.run_sync("And me.", thread="t", pin=True)
+    agent.thread("t").compact_sync()
+    cuts = [(cut.reason, cut.summary) for cut in events(store, "t", ev.PrefixCut)]
+    assert cuts == [("summary", "Goal: once"), ("nothing to summarise", "Goal: once")]
+    assert len(summaries(model)) == 1
+
+
+async def test_a_message_that_arrives_during_a_summary_is_delivered_once_afterwards(make):
+    async def side(request):
+        await agent.send("meanwhile", thread="t")
+        return "Goal: pages"
+
+    model = ScriptedModel(lambda _: "ok", side=side)
+    agent = make(model)
+    for n in range(6):
+        await agent.run(page(n), thread="t")
+    report = await agent.thread("t").compact("Keep the page numbers.")
+    assert report.entries == 6 and 200 < report.freed_tokens < 360
+    assert "Keep the page numbers." in summaries(model)[0].text
+    await agent.resume("t")
+    contents = [message["content"] for message in model.requests[-1].messages]
+    assert "Goal: pages" in contents[0] and contents.count("meanwhile") == 1
+    assert len(model.requests) == 8
+
+
+async def test_compacting_in_mid_turn_happens_before_the_next_request(make, store):
+    async def wait() -> str:
+        waiting.append(asyncio.ensure_future(agent.thread("t").compact()))
+        await eventually(lambda: events(store, "t", CompactionRequested))
+        return "waited"
+
+    model, waiting = ScriptedModel([*["ok"] * 4, Call("wait"), "done"]), []
+    agent = make(model, tools=[wait])
+    for n in range(5):
+        await agent.run(page(n), thread="t")
+    assert (await waiting[0]).entries and "Summary of" in model.requests[-1].text
+
+
+def test_compacting_on_demand_says_why_it_did_nothing(make, store):
+    agent = make(ScriptedModel(lambda _: "ok", side=lambda _: Fail(400)))
+    agent.run_sync("hi", thread="t")
+    with pytest.raises(PerdureError, match="request_rejected"):
+        agent.thread("t").compact_sync()
+    assert make(["ok"]).thread("t").compact_sync().entries == 0
+    with pytest.raises(ConfigError, match="turned off"):
+        make([], components=[Compaction(enabled=False)]).thread("t").compact_sync()
+    assert (
+        events(store, "t", ev.PrefixCut) == [] and agent.run_sync("hi", thread="t").output == "ok"
+    )
+
+
+def test_a_failed_turn_can_be_compacted_and_stays_failed(make, store):
+    agent = make([*["ok"] * 4, Fail(402), "at last"])
+    with pytest.raises(TurnFailed):
+        chat(agent, 5)
+    assert agent.thread("t").compact_sync().entries
+    with perdure.open(store) as opened:
+        assert opened.threads()[0].status == "failed"
+    assert agent.resume_sync("t").output == "at last"
+
+
+def test_a_checkpoint_is_the_same_whether_the_turn_streams_or_not(make, store):
+    agent, told = make(ScriptedModel(lambda _: "ok", context_window=2000)), []
+    chat(agent, 20)
+    for n in range(20):
+        told += agent.stream_sync(page(n), thread="s")
+    cuts = [[(c.summary, c.coverage) for c in events(store, t, ev.PrefixCut)] for t in "st"]
+    assert cuts[0] == cuts[1] != []
+    assert told.count(Compacted(summarised=True)) == len(cuts[0])
+
+
+def test_twice_the_turns_take_twice_the_bytes(make, store):
+    agent, sizes = make(ScriptedModel(lambda _: "ok", context_window=2000)), []
+    for _ in range(2):
+        chat(agent, 80)
+        sizes.append(len(str(events(store))))
+    assert 1.9 < sizes[1] / sizes[0] < 2.2

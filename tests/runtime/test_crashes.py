@@ -133,7 +133,7 @@ def test_another_message_after_a_crash_waits_for_the_open_turn_and_can_be_compac
     assert folder.run("app.py", "first", 1).returncode == KILLED
     assert folder.run("app.py", "second ", 500).stdout == "ok\n"
     assert [end.status for end in events(store, "t", ev.TurnEnded)] == ["completed"] * 2
-    assert len(events(store, "t", ev.PrefixCut)) == 1
+    assert [edit.reason for edit in events(store, "t", ev.EntriesClipped)] == ["old result"]
 
 
 def test_a_call_that_keeps_killing_the_process_is_reported_and_its_neighbours_are_not(folder):

@@ -173,7 +173,7 @@ async def test_an_object_is_named_by_its_hash(db, reopen):
 async def test_a_snapshot_is_returned_only_for_its_fingerprint(db, log):
     await db.put_snapshot(log, "old", b"1")
     await db.put_snapshot(log, "new", b"2")
-    assert [await db.get_snapshot(log, name) for name in ("old", "new")] == [None, b"2"]
+    assert await db.get_snapshot(log) == ("new", b"2")
 
 
 async def test_check_names_an_object_that_an_event_lacks(db, log):

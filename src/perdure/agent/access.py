@@ -8,6 +8,7 @@ from perdure.agent.history import Message, find_thread, moment, read_history
 from perdure.agent.inputs import checked_id, checked_user
 from perdure.components.memory.book import MemoryKind, Remembered, add_memory, list_memories
 from perdure.core.log import THREAD
+from perdure.runtime.explain import Explanation, explain
 from perdure.runtime.verify import Report, verify
 from perdure.store.contract import Store
 from perdure.store.location import Location, locate, open_store
@@ -57,6 +58,13 @@ class AsyncStore:
     ) -> Remembered:
         return await add_memory(self._store, checked_user(user), text, kind)
 
+    async def explain(
+        self, thread: str, *, call: int | None = None, user: str | None = None
+    ) -> Explanation:
+        """What went into a thread's request number `call`, by default the conversation's last."""
+        log = await find_thread(self._store, checked_user(user), checked_id(thread, "thread"))
+        return await explain(self._store, log, call)
+
     async def verify(self) -> Report:
         """Check the whole store. It is sound if the report has no `faults`."""
         return await verify(self._store)
@@ -72,6 +80,7 @@ class BlockingStore:
         self.history = blocking.wrap(opened.history)
         self.memories = blocking.wrap(opened.memories)
         self.add_memory = blocking.wrap(opened.add_memory)
+        self.explain = blocking.wrap(opened.explain)
         self.verify = blocking.wrap(opened.verify)
 
 

@@ -9,6 +9,7 @@ from typing import Any, TextIO
 from rich.console import Console
 
 from perdure.agent import stream
+from perdure.agent.compacting import CompactionReport
 from perdure.agent.reply import Reply
 from perdure.cli.output import note, one_line, printable
 
@@ -64,6 +65,14 @@ def show_pending(reply: Reply[Any]) -> None:
     for pending in reply.pending:
         shown = json.dumps(pending.arguments, ensure_ascii=False)
         note(f"Waiting on {pending.id}: {one_line(shown, 1000)}")
+
+
+def describe_compaction(report: CompactionReport) -> str:
+    if not report.entries:
+        return "There is too little history for a summary to save anything."
+    return (
+        f"Summarised {report.entries:,} entries, which frees about {report.freed_tokens:,} tokens."
+    )
 
 
 def _describe(event: stream.StreamEvent) -> str:

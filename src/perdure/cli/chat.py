@@ -13,13 +13,13 @@ from perdure.agent.agent import Agent
 from perdure.agent.history import read_history
 from perdure.agent.inputs import checked_id, checked_user, new_message_id, new_thread_id
 from perdure.agent.thread import require_agent
-from perdure.cli.activity import show, show_pending, spinner
+from perdure.cli.activity import describe_compaction, show, show_pending, spinner
 from perdure.cli.options import agent_options, user_option
 from perdure.cli.output import note, one_line, report
 from perdure.cli.signals import handling, run_command
 from perdure.components.memory.book import list_memories
 from perdure.core.log import THREAD
-from perdure.errors import InputError, NotFound, TurnFailed
+from perdure.errors import InputError, NotFound, PerdureError, TurnFailed
 from perdure.runtime import turns
 from perdure.runtime.engine import Engine
 from perdure.runtime.workers import in_thread
@@ -28,6 +28,8 @@ HELP = """\
 /new      start another thread
 /retry    try a failed turn again
 /attach F send the file F with your next message
+/pin TEXT send a message that no compaction takes out of view
+/compact  summarise the older part of this thread; guidance may follow
 /memory   list what is remembered about you
 /exit     leave (or Ctrl-D). Ctrl-C stops a turn and keeps the thread."""
 SHOWN_MESSAGES = 6
@@ -84,6 +86,10 @@ class _Chat:
             elif line == "/memory":
                 memories = await list_memories(self._engine.store, self._user)
                 note("\n".join(f"{m.kind}: {m.text}" for m in memories) or "Nothing yet.")
+            elif line and line.split()[0] == "/compact":
+                await self._compact(line.removeprefix("/compact").strip())
+            elif line and line.startswith("/pin "):
+                await self._turn(line.removeprefix("/pin ").strip(), pin=True)
             elif line and line.startswith("/attach "):
                 self._attachments.append(line.removeprefix("/attach ").strip().strip("'\""))
             elif line and line[0] == "/" and line[1:].isalpha():
@@ -92,8 +98,7 @@ class _Chat:
                 await self._agent.thread(self._thread, self._user).answer(self._waiting, line)
                 await self._continue()
             elif line:
-                files, self._attachments = self._attachments, []
-                await self._turn(line, new_message_id(), files)
+                await self._turn(line)
         await self._finish_follow_ups()
         return not self._failed
 
@@ -128,11 +133,30 @@ class _Chat:
         for message in unfinished.values():
             await self._show(self._agent._rejoin(self._thread, self._user, message), message.id)
 
-    async def _turn(self, text: str, message_id: str, files: list[str]) -> None:
+    async def _turn(self, text: str, *, pin: bool = False) -> None:
+        files, self._attachments, message_id = self._attachments, [], new_message_id()
         events = self._agent.stream(
-            text, thread=self._thread, user=self._user, message_id=message_id, attachments=files
+            text,
+            thread=self._thread,
+            user=self._user,
+            message_id=message_id,
+            attachments=files,
+            pin=pin,
         )
         await self._show(events, message_id)
+
+    async def _compact(self, guidance: str) -> None:
+        async def compact() -> None:
+            with spinner("summarising"):
+                done = await self._agent.thread(self._thread, self._user).compact(guidance)
+            note(describe_compaction(done))
+
+        try:
+            await _unless_interrupted(compact())
+        except NotFound:
+            note("This thread has no messages yet.")
+        except PerdureError as error:
+            report(error)
 
     async def _show(self, events: AsyncGenerator[Any], message_id: str) -> None:
         thread = self._agent.thread(self._thread, self._user)

@@ -28,6 +28,7 @@ WAITING = 3
 @click.option("--thread", metavar="ID", help="Continue this thread, or start it.")
 @click.option("--message-id", metavar="ID", help="Sending it again continues or returns its turn.")
 @click.option("--attach", metavar="FILE", multiple=True, help="An image, a PDF or a text file.")
+@click.option("--pin", is_flag=True, help="Keep the message in view through every compaction.")
 @agent_options
 @user_option
 @json_option
@@ -38,6 +39,7 @@ def run(
     thread: str | None,
     message_id: str | None,
     attach: tuple[str, ...],
+    pin: bool,
     user: str | None,
     as_json: bool,
 ) -> None:
@@ -53,7 +55,7 @@ def run(
         async with agent._settling(user):
             with _resumable(name, user):
                 events = agent.stream(
-                    text, thread=name, user=user, message_id=message_id, attachments=attach
+                    text, thread=name, user=user, message_id=message_id, attachments=attach, pin=pin
                 )
                 reply = await show(events, out if live else None, ready=False)
             _print_reply(reply, None if live else out, as_json, user)
@@ -141,6 +143,8 @@ def _print_reply(reply: Reply[Any], out: TextIO | None, as_json: bool, user: str
         )
     elif out and output is not None:
         print(printable(output) if out.isatty() else output, file=out, flush=True)
+    if reply.clipped:
+        note("The message could not fit, so the model was shown its start and end.")
     if reply.truncated:
         note("The answer was cut off at the model's limit. Raise max_output for longer ones.")
     if reply.status == "waiting":

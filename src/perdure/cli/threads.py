@@ -93,7 +93,11 @@ def _describe(event: Event) -> str:
         case ev.SideCallOpened():
             return one_line(event.purpose)
         case ev.PrefixCut():
-            return one_line(event.summary)
+            kept = event.coverage
+            counts = (
+                f" ({kept.in_summary}+{kept.carried} of {kept.found} identifiers)" if kept else ""
+            )
+            return one_line(f"{event.reason}{counts}: {event.summary}")
         case Unknown():
             return "(not known to this version)"
     fields = msgspec.to_builtins(event).items()

@@ -241,6 +241,8 @@ class Thread(Struct):
 
     def _note_added(self, record: Record, event: ev.NoteAdded) -> None:
         note, turn = Entry(record.seq, "user", event.text, "note", stay=event.stay), self.turn
+        if not event.text.strip():
+            return  # no provider takes an empty message
         if turn and turn.exchange:
             turn.exchange.notes.append(note)
             return

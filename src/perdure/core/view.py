@@ -19,6 +19,7 @@ from perdure.core.text import clip, estimate_tokens
 _SAMPLE_TOKENS = 200
 _MAX_GROWTH = 4.0
 SILENT_CUT = 0.6  # a count below this share of the estimate is not believed
+WHOLE_PROMPT = "prompt"  # a section of the instructions that stands in for all the others
 CALLS_LEFT_OUT = "[The tool calls that were made here are left out.]"
 
 
@@ -108,9 +109,13 @@ class View(Struct):
                 return index
         return None
 
+    def shown_sections(self) -> dict[str, str]:
+        whole = {WHOLE_PROMPT: text} if (text := self.sections.get(WHOLE_PROMPT)) else None
+        return whole or {name: text for name, text in self.sections.items() if text}
+
     def set_section(self, section: str, text: str) -> None:
         self.sections[section] = text
-        instructions = "\n\n".join(filter(None, self.sections.values()))
+        instructions = "\n\n".join(self.shown_sections().values())
         if instructions != self.instructions:
             self.instructions = instructions
             self._fixed_changed()

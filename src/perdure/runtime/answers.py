@@ -4,16 +4,14 @@ from collections.abc import Callable
 
 from perdure.core import events as ev
 from perdure.core.log import LogInfo
-from perdure.core.thread import Thread
 from perdure.errors import InputError, NotFound
+from perdure.runtime.folds import read_thread
 from perdure.runtime.turns import post
 from perdure.store.contract import Store
 
 
 async def pending(store: Store, log: LogInfo) -> list[ev.Asked]:
-    thread = Thread()
-    async for record in store.scan(log.id):
-        thread.apply(record)
+    thread = await read_thread(store, log.id)
     return thread.active.pending() if thread.active else []
 
 

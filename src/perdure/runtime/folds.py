@@ -5,7 +5,8 @@ import threading
 
 import msgspec
 
-from perdure.core.mount import Fold, Mount
+from perdure.core.mount import FOLD_VERSION, Fold, Mount
+from perdure.core.thread import Thread
 from perdure.errors import StoreError
 from perdure.store.contract import Store
 
@@ -27,7 +28,8 @@ class Folds:
             fold = self._recent.pop(log, None)
         if fold is None or fold.thread.head > await store.head(log):  # restored from a backup
             fold = Fold(self._mount)
-            if snapshot := await store.get_snapshot(log, self._mount.fingerprint):
+            fingerprint, snapshot = await store.get_snapshot(log) or ("", b"")
+            if fingerprint == self._mount.fingerprint:
                 with contextlib.suppress(msgspec.DecodeError):  # it is derived, so fold afresh
                     fold = Fold(self._mount, snapshot)
         await catch_up(store, log, fold)
@@ -39,6 +41,18 @@ class Folds:
             tokens = sum(kept.thread.view.tokens for kept in self._recent.values())
             while len(self._recent) > CACHED_THREADS or tokens > CACHED_TOKENS:
                 tokens -= self._recent.pop(next(iter(self._recent))).thread.view.tokens
+
+
+async def read_thread(store: Store, log: str) -> Thread:
+    """The core's part of the state, which needs no agent, from any agent's snapshot."""
+    thread, (fingerprint, snapshot) = Thread(), await store.get_snapshot(log) or ("", b"")
+    if fingerprint.startswith(f"{FOLD_VERSION} "):
+        with contextlib.suppress(msgspec.DecodeError):
+            core = msgspec.json.decode(snapshot, type=list[msgspec.Raw])[0]
+            thread = msgspec.json.decode(core, type=Thread)
+    async for record in store.scan(log, thread.head):
+        thread.apply(record)
+    return thread
 
 
 async def catch_up(store: Store, log: str, fold: Fold) -> None:

@@ -95,7 +95,8 @@ class Store(Logs, ABC):
         """Replace a log's snapshot. Snapshots are derived, and may be deleted at any time."""
 
     @abstractmethod
-    async def get_snapshot(self, log: str, fingerprint: str) -> bytes | None: ...
+    async def get_snapshot(self, log: str) -> tuple[str, bytes] | None:
+        """Its fingerprint and its data."""
 
     @abstractmethod
     async def check(self) -> list[str]:

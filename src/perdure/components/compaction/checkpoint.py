@@ -93,7 +93,7 @@ class Checkpoint:
     async def _originals(self, runtime: Runtime) -> list[Entry]:
         async def original(entry: Entry) -> Entry:
             text = getattr(await _at(runtime, entry), "text", entry.text)
-            most = 4 * (self.model.window or 0)  # the model cannot have seen more
+            most = max(self.settings.summary_message_chars, 4 * (self.model.window or 0))
             limit = self.settings.max_result_chars if entry.answers else most
             return replace(entry, text=clip(text, limit, length=entry.length))
 

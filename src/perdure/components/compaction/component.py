@@ -207,5 +207,5 @@ async def _cut_on_demand(checkpoint: Checkpoint, asked: str, runtime: Runtime) -
         cut = await checkpoint.summarised(runtime)
     except NoSummary as refusal:
         return [SummaryRefused(refusal.cause), CompactionFinished(asked, refusal.cause)]
-    freed = checkpoint.span.freed_tokens - cut.entry(0).tokens()
+    freed = max(0, checkpoint.span.freed_tokens - cut.entry(0).tokens())
     return [cut, CompactionFinished(asked, "", len(checkpoint.span.new), freed)]

@@ -54,14 +54,15 @@ async def _recall(
         return await _read(runtime, thread, arguments.handle, max(0, arguments.offset), room)
     if not arguments.query.strip():
         return Found("Give a query to search for, or the handle of an entry to read.", error=True)
-    log, asking = runtime.log, {place.reply, thread.open_turn().id}
+    log = runtime.log
     matches = await runtime.logs.search(
         THREAD, log.owner, arguments.query, log=log.id, limit=2 * MAX_HITS
     )
-    # The question itself is in view, and a message that still waits is not yet the model's.
-    whole = {entry.id for entry in thread.view.entries if not (entry.length or entry.files)}
-    skipped = (asking & whole) | {message.seq for message in thread.inbox}
-    hits = [match for match in matches if match.record.seq not in skipped]
+    # What the model can see anyway comes last, and a message that still waits is not yet its own.
+    seen = {entry.id for entry in thread.view.entries if not (entry.length or entry.files)}
+    waiting = {message.seq for message in thread.inbox}
+    hits = [match for match in matches if match.record.seq not in waiting]
+    hits.sort(key=lambda match: match.record.seq in seen)
     if not (hits := hits[: min(MAX_HITS, room // MIN_HIT_CHARS)]):
         return Found("Nothing in this conversation matches. Try other words.")
     lines = [_hit(match, arguments.query, room // len(hits)) for match in hits]

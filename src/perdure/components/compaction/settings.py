@@ -38,6 +38,8 @@ class CompactionSettings:
     """Refused summaries in a row before a request that cannot fit is cut without one."""
     summary_tool_chars: int | None = None
     """If set, the summariser sees no more than this of each call and each result."""
+    summary_message_chars: int = 400_000
+    """Of a clipped message the summariser sees this much, or a window's worth if that is more."""
     max_identifiers: int = 100
     """In the list of those that a summary dropped."""
     prune_every_turn: bool = False

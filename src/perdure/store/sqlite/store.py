@@ -228,11 +228,11 @@ class SqliteStore(Store):
 
         await self._writer.submit(put)
 
-    async def get_snapshot(self, log: str, fingerprint: str) -> bytes | None:
-        def get(db: Db) -> bytes | None:
-            query = "SELECT data FROM snapshots WHERE log = ? AND fingerprint = ?"
-            row = db.execute(query, (self._number(db, log), fingerprint)).fetchone()
-            return row and bytes(row[0])
+    async def get_snapshot(self, log: str) -> tuple[str, bytes] | None:
+        def get(db: Db) -> tuple[str, bytes] | None:
+            query = "SELECT fingerprint, data FROM snapshots WHERE log = ?"
+            row = db.execute(query, (self._number(db, log),)).fetchone()
+            return row and (row[0], bytes(row[1]))
 
         return await self._reader.submit(get)
 

@@ -1,0 +1,132 @@
+"""`perdure explain`, `perdure compact` and `perdure unpin`."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any, TextIO
+
+import click
+
+from perdure.agent import compacting
+from perdure.agent.access import AsyncStore
+from perdure.agent.agent import Agent
+from perdure.agent.history import find_thread
+from perdure.agent.inputs import checked_id, checked_user
+from perdure.cli.activity import describe_compaction, spinner
+from perdure.cli.options import agent_options, json_option, opened, store_option, user_option
+from perdure.cli.output import note, one_line, print_json, print_table, printable
+from perdure.cli.signals import run_command
+from perdure.runtime.explain import Explanation
+
+SHOWN_ENTRIES = 4
+_CACHE = {"first": "this is the first request", "extends": "it extends the previous request"}
+
+
+@click.command()
+@click.argument("thread")
+@click.option(
+    "--call",
+    type=click.IntRange(1),
+    metavar="N",
+    help="The Nth request, side calls included. Default: the conversation's last.",
+)
+@click.option("--body", is_flag=True, help="Print the exact bytes that were sent.")
+@store_option
+@user_option
+@json_option
+def explain(
+    thread: str, call: int | None, body: bool, store: str | None, user: str | None, as_json: bool
+) -> None:
+    """Show where each part of a request came from, and what was left out."""
+
+    async def read() -> Explanation:
+        async with opened(store) as source:
+            return await AsyncStore(source).explain(thread, call=call, user=user)
+
+    found = run_command(read())
+    if body:
+        sys.stdout.buffer.write(found.body)
+    elif as_json:
+        print_json({key: value for key, value in asdict(found).items() if key != "_body"})
+    else:
+        _show(found)
+
+
+@click.command()
+@click.argument("thread")
+@click.argument("words", metavar="[GUIDANCE]", required=False)
+@click.option("--guidance", metavar="TEXT", help="What the summary should take care over.")
+@agent_options
+@user_option
+@json_option
+def compact(
+    agent: Agent[Any],
+    out: TextIO,
+    thread: str,
+    words: str | None,
+    guidance: str | None,
+    user: str | None,
+    as_json: bool,
+) -> None:
+    """Summarise the older part of a thread now. The log keeps all of it."""
+
+    async def run() -> compacting.CompactionReport:
+        async with agent._settling(user), agent._blueprint.engine() as engine:
+            await find_thread(engine.store, checked_user(user), checked_id(thread, "thread"))
+            await engine.resolve_models()  # which may draw a progress bar of its own
+            with spinner("summarising"):
+                return await agent.thread(thread, user).compact(guidance or words or "")
+
+    report = run_command(run())
+    if as_json:
+        print_json(report, out)
+    else:
+        print(describe_compaction(report), file=out)
+
+
+@click.command()
+@click.argument("thread")
+@click.argument("message_id")
+@store_option
+@user_option
+def unpin(thread: str, message_id: str, store: str | None, user: str | None) -> None:
+    """Let a pinned message be compacted like any other."""
+
+    async def record() -> None:
+        async with opened(store) as source:
+            log = await find_thread(source, checked_user(user), checked_id(thread, "thread"))
+            await compacting.unpin(source, log, message_id)
+
+    run_command(record())
+    note("Unpinned.")
+
+
+def _show(found: Explanation) -> None:
+    purpose = f", for {found.purpose}" if found.purpose else ""
+    counted = f"; the provider counted {found.reported_tokens:,}" if found.reported_tokens else ""
+    print(printable(f"Request {found.call} to {found.model}{purpose}"))
+    print(f"About {found.tokens:,} tokens{counted}\n")
+    parts = [
+        (str(part.seq), part.event, part.kind, f"{part.tokens:,}", one_line(part.text, 60))
+        for part in found.parts
+    ]
+    print_table(("SEQ", "EVENT", "PART", "TOKENS", "TEXT"), parts)
+    if found.left_out:
+        rows = [
+            (str(left.seq), left.event, left.rule, f"{left.tokens:,}", _listed(left.entries))
+            for left in found.left_out
+        ]
+        print("\nLeft out")
+        print_table(("SEQ", "EVENT", "RULE", "TOKENS", "FROM ENTRIES"), rows)
+    if found.cache:
+        verdict = _CACHE.get(found.cache) or f"broken by {'; '.join(found.cache_broken_by)}"
+        print(printable(f"\nCache prefix: {verdict}"))
+    if found.verdict != "same":
+        print(f"\nThis differs from what was sent ({found.verdict}).")
+
+
+def _listed(entries: Sequence[int]) -> str:
+    seqs = sorted({abs(entry) for entry in entries})
+    if len(seqs) <= SHOWN_ENTRIES:
+        return ", ".join(map(str, seqs))
+    return f"{len(seqs)} between {seqs[0]} and {seqs[-1]}"
