@@ -3,8 +3,8 @@
     python benchmarks/transcripts.py FOLDER [--tokenizer openai-community/gpt2]
 
 FOLDER holds `airline.jsonl` and `system.txt`, from tau-bench. The mock plays the recorded replies
-and the tools return the recorded results. It counts with a real tokenizer, which Perdure does not
-have, and a summary is the first 300 words that it was asked to summarise.
+and the tools return the recorded results. It counts with a real tokenizer (install `tokenizers<1`),
+which Perdure does not have, and a summary is the first 300 words of what it was to summarise.
 """
 
 import argparse
@@ -62,7 +62,7 @@ def play(messages, system, count, window):
         items = (*body["messages"], *body.get("tools", ()))
         tokens = sum(count(spelled(item)) + 4 for item in items)
         purpose = "main" if "tools" in body else "summary"
-        if window and tokens + (body.get("max_completion_tokens") or body["max_tokens"]) > window:
+        if window and tokens + body["max_tokens"] > window:
             totals["oversized"] += 1
             return refuses(400, code="context_length_exceeded")
         totals.update({f"{purpose} requests": 1, f"{purpose} tokens": tokens})
@@ -102,7 +102,7 @@ def main():
     parser.add_argument("--tokenizer", default="openai-community/gpt2")
     args = parser.parse_args()
     tokenizer = Tokenizer.from_pretrained(args.tokenizer)
-    count = functools.cache(lambda text: len(tokenizer.encode(text)))
+    count = functools.cache(lambda text: len(tokenizer.encode(text).ids))
     lines = (args.folder / "airline.jsonl").read_text(encoding="utf-8").splitlines()
     messages = [message for line in lines for message in json.loads(line)["messages"]]
     system = (args.folder / "system.txt").read_text(encoding="utf-8")

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 MAX_JSON_DEPTH = 100
+_NOT_SIGNS = bytes(b for b in range(256) if b > 127 or chr(b).isalpha() or chr(b).isspace())
 
 
 def clean(text: str) -> str:
@@ -58,6 +59,11 @@ def estimate_tokens(text: str) -> int:
     """
     extra_bytes = 0 if text.isascii() else len(text.encode()) - len(text)
     return (len(text) + 2 * extra_bytes + 3) // 4
+
+
+def estimate_generously(text: str) -> int:
+    """With half a token more for each digit or sign, since data takes twice the tokens of prose."""
+    return estimate_tokens(text) + len(text.encode().translate(None, _NOT_SIGNS)) // 2
 
 
 def clip(text: str, limit: int, *, length: int = 0, hint: str = "") -> str:

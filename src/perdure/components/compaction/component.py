@@ -33,6 +33,7 @@ from perdure.core.component import Component, Effect, Moment, Runtime, Tool, Wor
 from perdure.core.event import Event, Record
 from perdure.core.machine import fail
 from perdure.core.request import Entry, ModelInfo
+from perdure.core.text import estimate_generously, estimate_tokens
 from perdure.core.thread import Thread, Turn
 from perdure.core.view import View
 from perdure.errors import ConfigError
@@ -118,7 +119,7 @@ class Compaction(CompactionSettings, Component[_State]):
             pruned = trimming.prune(finished) if self.prune_every_turn else []
             if work := pruned or trimming.clip_history(view, turn.id, self):
                 return work
-        size, share = view.size(model.id), self.stub_target if state.started else 1
+        size, share = _size(view, model), self.stub_target if state.started else 1
         if size + model.reserve <= share * self.threshold * (model.window or 0):
             return ()
         return self._shrink(state, moment, model, size)
@@ -133,21 +134,28 @@ class Compaction(CompactionSettings, Component[_State]):
         limit = int((window - model.reserve) / density) - 1 - fixed
         target = int((self.threshold * window - model.reserve) / density) - fixed
         most = limit - int(self.summary_tokens(model) / density) - self.list_tokens(model)
-        keep = int(self.keep * min(state.started or view.entry_tokens, target))
+        checkpoint_tokens = tokens([entry for entry in view.entries if entry.kind == "summary"])
+        keep = int(
+            self.keep * (min(state.started or view.entry_tokens, target) - checkpoint_tokens)
+        )
         span = choose_span(view.entries, turn.id, keep, most - LABEL_TOKENS)
         least = self.min_span * window / density
-        worthwhile = tokens([entry for entry in span.dropped if entry.kind != "summary"]) >= least
-        if not state.started and (worthwhile or not fits) and limit > 0:
+        if limit <= 0:
+            return ()  # no history is small enough; the core names what is too large
+        if not state.started:
             going = [entry for entry in span.dropped if entry.id < view.accepted]
-            pruned = trimming.prune(_finished(view, turn.id), going)
-            if light := [*pruned, *trimming.stub_results(span, view.accepted, self)]:
+            light = trimming.prune(_finished(view, turn.id), going)
+            light += trimming.stub_results(span, view.accepted, self)
+            # Any edit costs the cache, so it must save enough, or come with a summary that does.
+            saved = trimming.saving(view, light)
+            if light and (not fits or max(saved, tokens(span.new) - saved) >= least):
                 return [CompactionStarted(view.entry_tokens), *light]
+            if light:
+                return ()
         if fits:
             waits = state.refused_at_tokens and view.tokens < state.refused_at_tokens + least
             if state.cut_after == view.accepted or waits or tokens(span.new) < max(least, 1):
                 return ()
-        elif limit <= 0:
-            return ()  # no history is small enough; the core names what is too large
         elif not span.new:  # only a summary is left, and what must stay
             return trimming.clip_to_fit(view.entries, limit, self)
         elif not span.keep_from and (clips := self._clip_newest(view.entries, turn, most)):
@@ -181,6 +189,12 @@ class Compaction(CompactionSettings, Component[_State]):
         density = max(1, view.size(model.id) / max(1, view.tokens))
         checkpoint = Checkpoint(span, model, self, state.tries, density, asked.guidance)
         return [Effect(key, partial(_cut_on_demand, checkpoint, asked.id))]
+
+
+def _size(view: View, model: ModelInfo) -> int:
+    """Results that no provider has counted yet are often data, which the estimate is low on."""
+    results = [entry.text for entry in view.unproven() if entry.role == "tool"]
+    return view.size(model.id) + sum(estimate_generously(t) - estimate_tokens(t) for t in results)
 
 
 def _finished(view: View, turn: int) -> list[Entry]:

@@ -16,7 +16,7 @@ from perdure.core.component import Runtime
 from perdure.core.event import Source, Words
 from perdure.core.log import spell_out
 from perdure.core.request import Entry, File, ModelInfo, Prompt
-from perdure.core.text import clip, estimate_tokens
+from perdure.core.text import clip, estimate_generously
 from perdure.errors import StoreError
 from perdure.models.attachments import excess
 from perdure.runtime.outbox import ATTACHMENT_MISSING
@@ -113,7 +113,7 @@ class Summariser:
         left = room
         while rest:
             line = rest[0]
-            size = estimate_tokens(line.text[: 4 * room + 4])
+            size = estimate_generously(line.text[: 4 * room + 4])
             if line.file:
                 files[len(part)] = line.file
                 size += line.file.tokens()
@@ -168,6 +168,6 @@ def _spoken(entry: Entry, tool_chars: int | None) -> Iterator[str]:
 def _start(text: str, tokens: int) -> str:
     """As much as fits, ending between words where there are any."""
     text = text[: 4 * tokens]
-    while (size := estimate_tokens(text)) > tokens:
+    while (size := estimate_generously(text)) > tokens:
         text = text[: len(text) * tokens // size]
     return text[: max(text.rfind(" ", -100), text.rfind("\n", -100)) + 1 or None]

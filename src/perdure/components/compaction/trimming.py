@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Sequence
 
+from msgspec.structs import replace
+
 from perdure.components.compaction.boundary import Span, stays, tokens
 from perdure.components.compaction.settings import MIN_CLIP_CHARS, CompactionSettings
 from perdure.core import events as ev
-from perdure.core.event import Event
+from perdure.core.event import Event, Record
 from perdure.core.request import Entry
 from perdure.core.text import estimate_tokens
+from perdure.core.thread import Thread
 from perdure.core.view import View
 
 STUB_CHARS = 300  # a result no longer than this stays, and so does this much of an error
@@ -81,6 +84,14 @@ def stub_results(span: Span, accepted: int, settings: CompactionSettings) -> lis
         *_clip([entry for entry in long if entry.error], STUB_CHARS, "old result", settings),
         *([ev.FilesReplaced(OLD_FILE, files)] if files else []),
     ]
+
+
+def saving(view: View, edits: Sequence[Event]) -> int:
+    """The tokens that these edits would free."""
+    trial = Thread(view=replace(view, entries=list(view.entries)))
+    for seq, edit in enumerate(edits, 1):
+        trial.apply(Record(seq, 0, edit))
+    return view.entry_tokens - trial.view.entry_tokens
 
 
 def _clip(
