@@ -174,9 +174,12 @@ class ChatDecoder(Decoder):
 def _read_usage(usage: Any) -> Usage:
     prompt = usage.get("prompt_tokens_details") or {}
     completion = usage.get("completion_tokens_details") or {}
+    read, made, total = (
+        int(usage.get(f"{n}_tokens") or 0) for n in ("prompt", "completion", "total")
+    )
     return Usage(
-        input_tokens=int(usage.get("prompt_tokens") or 0),
-        output_tokens=int(usage.get("completion_tokens") or 0),
+        input_tokens=read,
+        output_tokens=max(made, total - read),  # some servers count reasoning only in the total
         cache_read_tokens=int(prompt.get("cached_tokens") or 0),
         cache_write_tokens=int(prompt.get("cache_write_tokens") or 0),
         reasoning_tokens=int(completion.get("reasoning_tokens") or 0),

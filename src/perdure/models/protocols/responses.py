@@ -15,7 +15,8 @@ from perdure.models.draft import Draft
 from perdure.models.failures import FILTERED
 from perdure.models.protocols.chat import named
 
-_NO_REASONING = ("gpt-3", "gpt-4", "chatgpt-")  # these refuse a request for encrypted reasoning
+# These refuse a request for encrypted reasoning.
+_NO_REASONING = ("gpt-3", "gpt-4", "chatgpt-", "gpt-5-chat")
 _TEXT = ("response.output_text.delta", "response.refusal.delta")
 _REASONING = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 _ENDS = ("response.completed", "response.incomplete", "response.failed")
@@ -23,7 +24,7 @@ _MIN_OUTPUT_TOKENS = 16
 
 
 class ResponsesCodec(Codec):
-    version = 1
+    version = 2
 
     def path(self, settings: Settings) -> str:
         return "/responses"
@@ -31,7 +32,7 @@ class ResponsesCodec(Codec):
     def opening(self, request: Request) -> bytes:
         settings = request.settings
         body: Json = {"model": settings.name, "stream": True, "store": False}
-        if not settings.name.startswith(_NO_REASONING):
+        if not settings.name.removeprefix("ft:").startswith(_NO_REASONING):
             body["include"] = ["reasoning.encrypted_content"]
         body["max_output_tokens"] = request.max_output and max(
             request.max_output, _MIN_OUTPUT_TOKENS
