@@ -159,6 +159,11 @@ def test_usage_adds_up_and_cached_tokens_cost_less(make, serve):
     assert reply.usage == Usage(2, 1010, 55, 600, 0, 30, pytest.approx(cost))
 
 
+def test_reasoning_that_only_the_total_includes_is_counted_as_output(make, serve):
+    server = serve([Response([delta(content="ok"), usage(10, 5, total_tokens=45), DONE])])
+    assert make(server.model()).run_sync("go").usage.output_tokens == 35
+
+
 def test_a_reply_with_no_usage_has_an_unknown_cost(make, serve):
     server = serve([Response([delta(content="ok"), DONE])])
     assert make(server.model()).run_sync("go").usage.cost is None

@@ -11,6 +11,7 @@ from kit.services import PROTOCOLS, Anthropic, Chat, DeepSeek, Google, Mistral, 
 from perdure import ConfigError, Limits, Model, Timeouts, TurnFailed
 from perdure.components import Compaction
 from perdure.core import events as ev
+from perdure.models.providers import PROVIDERS
 
 KEY = "sk-very-secret-key"
 BEARER = {"authorization": f"Bearer {KEY}"}
@@ -80,6 +81,37 @@ OFFICIAL = {
 def test_a_preset_has_its_providers_address_by_default(prefix):
     _, endpoint = Model(f"{prefix}:m", context_window=9000)._resolve()  # this sends nothing
     assert endpoint.base_url == OFFICIAL[prefix]
+
+
+def official(monkeypatch, prefix, server):
+    """Have a server of ours count as the provider's own."""
+    monkeypatch.setitem(PROVIDERS, prefix, PROVIDERS[prefix]._replace(base_url=server.url))
+
+
+def test_openai_itself_gets_the_newer_name_of_the_limit(make, serve, monkeypatch):
+    service = Chat(serve, ["Fine."])
+    official(monkeypatch, "openai-chat", service.server)
+    make(Model("openai-chat:gpt-5", api_key=KEY, max_output=99)).run_sync("Go.")
+    assert service.requests[0]["max_completion_tokens"] == 99
+    assert "max_tokens" not in service.requests[0]
+
+
+@pytest.mark.parametrize(
+    ("prefix", "path", "page"),
+    [
+        ("anthropic", "/v1/models/novel", {"max_input_tokens": 4096}),
+        ("google", "/v1/models/novel", {"inputTokenLimit": 4096}),
+        ("groq", "/v1/models", {"data": [{"id": "novel", "context_window": 4096}]}),
+        ("mistral", "/v1/models", {"data": [{"id": "novel", "max_context_length": 4096}]}),
+        ("openrouter", "/v1/models", {"data": [{"id": "novel", "context_length": 4096}]}),
+    ],
+)
+def test_a_provider_is_asked_for_a_window_that_the_catalogue_lacks(
+    make, serve, monkeypatch, prefix, path, page
+):
+    official(monkeypatch, prefix, serve([], pages={path: page}))
+    with pytest.raises(ConfigError, match=r"window \(4,096\)"):
+        make(Model(f"{prefix}:novel", api_key=KEY, max_output=4096)).run_sync("Go.")
 
 
 def test_ollama_host_needs_no_scheme(make, serve, monkeypatch):

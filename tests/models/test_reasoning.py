@@ -5,7 +5,17 @@ import asyncio
 import pytest
 from kit.promises import events
 from kit.server import DONE, HANG, Response, delta, fragment, refuses, sse
-from kit.services import SIGNING, Anthropic, BudgetedAnthropic, Chat, Google, Responses, Say, call
+from kit.services import (
+    SIGNING,
+    Anthropic,
+    BudgetedAnthropic,
+    Chat,
+    DeepSeek,
+    Google,
+    Responses,
+    Say,
+    call,
+)
 from kit.waiting import eventually
 
 from perdure import TurnFailed
@@ -138,6 +148,21 @@ def test_stateless_responses_replays_encrypted_content_and_never_a_bare_id(make,
     assert service.requests[1]["input"][1]["encrypted_content"] == service.issued[0]
     make(service.model(extra_body={"include": None}), tools=[look]).run_sync("Go.")
     assert not any("id" in item for item in service.requests[3]["input"])
+
+
+@pytest.mark.parametrize("name", ["gpt-4o", "ft:gpt-4.1:acme::x", "gpt-5-chat-latest"])
+def test_a_model_that_cannot_reason_is_not_asked_for_encrypted_content(make, serve, name):
+    service = Responses(serve, [Say("Fine.", thought="")])
+    make(service.model(f"openai:{name}", reasoning_effort=None)).run_sync("Go.")
+    assert "include" not in service.requests[0]
+
+
+def test_deepseek_gets_reasoning_content_on_every_reply_whoever_wrote_it(make, serve):
+    foreign, own = Chat(serve, [call("look"), "One."]), DeepSeek(serve, ["Two.", "Three."])
+    for service in (foreign, own, own):
+        make(service.model(), tools=[look]).run_sync("Go.", thread="t")
+    replies = [m for m in own.requests[-1]["messages"] if m["role"] == "assistant"]
+    assert [reply["reasoning_content"] for reply in replies] == ["", "", own.issued[0]]
 
 
 def test_reasoning_that_led_to_an_item_which_is_not_replayed_is_left_out(make, serve):

@@ -18,6 +18,13 @@ PREFIXES = ["llamacpp", "openai", "anthropic"]  # Chat Completions, Responses an
 CALL = '<tool_call>[{"name": "weather", "arguments": {"city": "Paris"}}]</tool_call>'
 
 
+@pytest.fixture(autouse=True)
+def _direct(monkeypatch):
+    """A proxy may be needed to download the model, but cannot reach its server."""
+    for name in ("no_proxy", "NO_PROXY"):
+        monkeypatch.setenv(name, "127.0.0.1", prepend=",")
+
+
 def model(prefix, **settings):
     server = serve(TINY, WINDOW)
     defaults = {"context_window": WINDOW, "max_output": 64, "temperature": 0}
