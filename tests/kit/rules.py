@@ -122,7 +122,6 @@ def check_chat(body):
 
 
 def check_mistral(body):
-    check_chat(body)
     require("stream_options" not in body, "extra inputs are not permitted")
     roles = [message["role"] for message in body["messages"]]
     require(("tool", "user") not in pairwise(roles), "unexpected role 'user' after role 'tool'")
@@ -130,6 +129,7 @@ def check_mistral(body):
         require(message.keys() <= {"role", "content", "tool_calls", "tool_call_id"}, "extra inputs")
         for call in message.get("tool_calls", ()):
             require(re.fullmatch(r"[a-zA-Z0-9]{9}", call["id"]), "an id is not nine characters")
+    check_chat(body)
 
 
 def check_deepseek(body):

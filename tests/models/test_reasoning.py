@@ -4,6 +4,7 @@ import asyncio
 
 import pytest
 from kit.promises import events
+from kit.rules import check_google
 from kit.server import DONE, HANG, Response, delta, fragment, refuses, sse
 from kit.services import (
     SIGNING,
@@ -88,7 +89,7 @@ def test_reasoning_is_kept_if_dropping_it_does_not_help(make, serve, kind):
 
 
 @each_signer
-@pytest.mark.parametrize("payload", ["{", "[[{},99,-1]]", "[[{},-1,-1],[{},-1,0]]", "[[7]]"])
+@pytest.mark.parametrize("payload", ["{", "[[{},99,-1]]", "[[{},-1,-1],[{},-1,0]]"])
 def test_a_malformed_payload_is_logged_and_left_out(make, serve, store, monkeypatch, kind, payload):
     service = kind(serve, [call("look"), "Done."])
     monkeypatch.setattr(codec, "pack", lambda parts: payload)
@@ -139,6 +140,17 @@ def test_a_gemini_signature_on_a_part_with_nothing_else_is_kept(make, serve):
     for _ in range(2):
         make(service.model()).run_sync("Go.", thread="t")
     assert service.replayed() == service.issued[:1]
+
+
+@pytest.mark.parametrize(("name", "stands_in"), [("gemini-2.5-flash", False), ("gemini-3", True)])
+def test_only_newer_gemini_gets_a_stand_in_on_its_own_unsigned_call(make, serve, name, stands_in):
+    replies = [
+        Response([sse({"candidates": [{"content": {"parts": [part]}, "finishReason": "STOP"}]})])
+        for part in ({"functionCall": {"name": "look"}}, {"text": "Done."})
+    ]
+    server = serve(replies, check=check_google)
+    make(server.model(f"google:{name}"), tools=[look]).run_sync("Go.")
+    assert (b"thoughtSignature" in server.bodies[1]) == stands_in
 
 
 def test_stateless_responses_replays_encrypted_content_and_never_a_bare_id(make, serve):

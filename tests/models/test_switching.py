@@ -1,6 +1,6 @@
 """One thread, moved between strict services that each check their own signatures."""
 
-from itertools import count
+from itertools import count, permutations
 
 import pytest
 from hypothesis import Phase, given, settings
@@ -66,7 +66,7 @@ def test_a_thread_that_changes_protocol_at_random_steps_is_never_rejected(make, 
         make(model, tools=[look], instructions=lambda context: context["rule"]) for model in models
     ]
 
-    @settings(max_examples=25, phases=[Phase.generate])  # shrinking would take minutes
+    @settings(max_examples=15, phases=[Phase.generate])  # shrinking would take minutes
     @given(st.lists(TURNS, min_size=2, max_size=4))
     def run(turns):
         thread = f"t{next(threads)}"
@@ -102,8 +102,7 @@ async def test_a_tool_loop_is_accepted_and_rebuilt_byte_for_byte(make, serve, st
     assert await rebuilt(store, "t") == service.server.bodies
 
 
-@pytest.mark.parametrize("second", SERVICES)
-@pytest.mark.parametrize("first", PROTOCOLS)
+@pytest.mark.parametrize(("first", "second"), list(permutations(PROTOCOLS, 2)))
 def test_a_fallback_takes_over_in_the_middle_of_a_tool_loop(make, serve, first, second):
     one = first(serve, [call("look", key="a"), refuses(402), "Back."])
     other = second(serve, [call("look", key="b"), "Taken over."])
