@@ -88,7 +88,7 @@ def test_reasoning_is_kept_if_dropping_it_does_not_help(make, serve, kind):
     assert service.replayed() == service.issued[:1]
 
 
-@each_signer
+@pytest.mark.parametrize("kind", [Responses, BudgetedAnthropic, Google])
 @pytest.mark.parametrize("payload", ["{", "[[{},99,-1]]", "[[{},-1,-1],[{},-1,0]]"])
 def test_a_malformed_payload_is_logged_and_left_out(make, serve, store, monkeypatch, kind, payload):
     service = kind(serve, [call("look"), "Done."])

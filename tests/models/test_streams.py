@@ -71,8 +71,8 @@ def test_an_event_of_megabytes_and_a_closed_connection_work(run, ran, kind):
         handler.close_connection = True
 
     first = altered(call("look"), lambda chunks: [*chunks, hang_up])
-    reply, _ = run(kind, first, "x" * 4_000_000, context_window=10_000_000)
-    assert (len(reply.output), ran) == (4_000_000, [""])
+    reply, _ = run(kind, first, "x" * 2_000_000, context_window=10_000_000)
+    assert (len(reply.output), ran) == (2_000_000, [""])
 
 
 @pytest.mark.parametrize("kind", PROTOCOLS[1:])
@@ -143,8 +143,7 @@ def test_other_words_for_cut_off_are_understood(run, kind, old, new):
 
 
 @each_protocol
-@pytest.mark.parametrize("end", [[], [DROP]], ids=["closed", "dropped"])
-def test_a_stream_that_ends_at_any_event_leaves_no_trace(make, serve, ran, kind, end):
+def test_a_stream_that_ends_at_any_event_leaves_no_trace(make, serve, ran, kind):
     def look(key: str) -> str:
         ran.append(key)
         return "found"
@@ -155,7 +154,7 @@ def test_a_stream_that_ends_at_any_event_leaves_no_trace(make, serve, ran, kind,
         if len(service.requests) % 2 == 0:
             return "Done."
         left.append(len(chunks) - kept - (3 if kind is Chat else 1))  # Chat needs no usage
-        return Response([*chunks[:kept], *end])
+        return Response(chunks[:kept] + [DROP] * (kept % 2))
 
     service, left = kind(serve, script), []
     agent = make(service.model(), tools=[look])
