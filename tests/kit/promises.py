@@ -12,20 +12,6 @@ from perdure.runtime.replay import Replay
 from perdure.runtime.verify import verify
 from perdure.store.location import open_store
 
-EDITS = (
-    ev.InstructionsSet,
-    ev.ToolsOffered,
-    ev.ModelConfigured,
-    ev.EntriesReplaced,
-    ev.EntriesRestored,
-    ev.PrefixCut,
-    ev.NoteAdded,
-    ev.FilesReplaced,
-    ev.NativeDropped,
-    ev.SchemaSet,
-    ev.SchemaRefused,
-)
-
 
 def state(fold):
     return [fold.thread, *(part for _, part in fold.parts)]
@@ -61,7 +47,7 @@ async def check_requests(store, records, models):
     replay, bodies, previous, edited = Replay(store), [], None, False
     for record in records:
         event = record.event
-        edited = edited or isinstance(event, EDITS)
+        edited = edited or isinstance(event, ev.EDITS)
         if (verdict := await replay.apply(record)) is None:
             continue
         if verdict == "attachment missing":

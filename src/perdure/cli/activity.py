@@ -9,6 +9,7 @@ from typing import Any, TextIO
 from rich.console import Console
 
 from perdure.agent import stream
+from perdure.agent.compacting import CompactionReport
 from perdure.agent.reply import Reply
 from perdure.cli.output import note, one_line, printable
 
@@ -66,6 +67,14 @@ def show_pending(reply: Reply[Any]) -> None:
         note(f"Waiting on {pending.id}: {one_line(shown, 1000)}")
 
 
+def describe_compaction(report: CompactionReport) -> str:
+    if not report.entries:
+        return "There is too little history for a summary to save anything."
+    return (
+        f"Summarised {report.entries:,} entries, which frees about {report.freed_tokens:,} tokens."
+    )
+
+
 def _describe(event: stream.StreamEvent) -> str:
     match event:
         case stream.ToolCalled():
@@ -77,4 +86,6 @@ def _describe(event: stream.StreamEvent) -> str:
             return f"  (attempt discarded: {event.cause.replace('_', ' ')})"
         case stream.Compacting():
             return "  (summarising earlier messages to make room)"
+        case stream.Compacted(summarised=False):
+            return "  (earlier messages were left out, and no summary of them could be written)"
     return ""

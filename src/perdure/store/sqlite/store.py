@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 import msgspec
 
 from perdure.core.event import Event, Record, Source, decode, encode
-from perdure.core.log import HeadMoved, KeyTaken, LogInfo
+from perdure.core.log import HeadMoved, KeyTaken, LogInfo, Match
 from perdure.errors import NotFound, StoreError
 from perdure.store.contract import Lease, LeaseLost, Standing, Store, now_ms
 from perdure.store.objects import ObjectFolder
 from perdure.store.sqlite import schema
 from perdure.store.sqlite.faults import explain
 from perdure.store.sqlite.holders import Holders
+from perdure.store.sqlite.index import Index
 from perdure.store.sqlite.threads import Reader, Writer
 
 T = TypeVar("T")
@@ -60,6 +61,7 @@ class SqliteStore(Store):
         self._grown: list[tuple[str, int]] = []  # by the transaction under way
         self._writer = Writer(writing, path, self._announce_commit)
         self._reader = Reader(reading, path, self._poll)
+        self._index = Index(self._reader, self._writer, self._objects.get)
 
     async def open_log(self, kind: str, owner: str, name: str, *, agent: str = "") -> LogInfo:
         def create(db: Db) -> LogInfo:
@@ -147,6 +149,11 @@ class SqliteStore(Store):
 
         return await self._reader.submit(find)
 
+    async def search(
+        self, kind: str, owner: str, query: str, *, log: str | None = None, limit: int = 10
+    ) -> list[Match]:
+        return await self._index.search(kind, owner, query, log, limit)
+
     async def head(self, log: str) -> int:
         return await self._reader.submit(lambda db: self._row(db, log)[1])
 
@@ -221,11 +228,11 @@ class SqliteStore(Store):
 
         await self._writer.submit(put)
 
-    async def get_snapshot(self, log: str, fingerprint: str) -> bytes | None:
-        def get(db: Db) -> bytes | None:
-            query = "SELECT data FROM snapshots WHERE log = ? AND fingerprint = ?"
-            row = db.execute(query, (self._number(db, log), fingerprint)).fetchone()
-            return row and bytes(row[0])
+    async def get_snapshot(self, log: str) -> tuple[str, bytes] | None:
+        def get(db: Db) -> tuple[str, bytes] | None:
+            query = "SELECT fingerprint, data FROM snapshots WHERE log = ?"
+            row = db.execute(query, (self._number(db, log),)).fetchone()
+            return row and (row[0], bytes(row[1]))
 
         return await self._reader.submit(get)
 
