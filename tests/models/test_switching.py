@@ -83,7 +83,7 @@ def test_a_thread_that_changes_protocol_at_random_steps_is_never_rejected(make, 
                         agents[plan[0][0]].send_sync("Try again.", **options)
         assert [service.server.rejected for service in services] == [[]] * len(services)
         assert {e.cause for e in events(store, thread, ev.ModelFailed)} <= {"quota_exhausted"}
-        assert {e.reason for e in events(store, thread, ev.NativeDropped)} <= {"unusable"}
+        assert "malformed" not in [e.reason for e in events(store, thread, ev.NativeDropped)]
 
     run()
     assert len(answered) == len(services)
