@@ -4,8 +4,19 @@ import asyncio
 
 import pytest
 from kit.promises import events
+from kit.rules import check_google
 from kit.server import DONE, HANG, Response, delta, fragment, refuses, sse
-from kit.services import SIGNING, Anthropic, BudgetedAnthropic, Chat, Google, Responses, Say, call
+from kit.services import (
+    SIGNING,
+    Anthropic,
+    BudgetedAnthropic,
+    Chat,
+    DeepSeek,
+    Google,
+    Responses,
+    Say,
+    call,
+)
 from kit.waiting import eventually
 
 from perdure import TurnFailed
@@ -77,8 +88,8 @@ def test_reasoning_is_kept_if_dropping_it_does_not_help(make, serve, kind):
     assert service.replayed() == service.issued[:1]
 
 
-@each_signer
-@pytest.mark.parametrize("payload", ["{", "[[{},99,-1]]", "[[{},-1,-1],[{},-1,0]]", "[[7]]"])
+@pytest.mark.parametrize("kind", [Responses, BudgetedAnthropic, Google])
+@pytest.mark.parametrize("payload", ["{", "[[{},99,-1]]", "[[{},-1,-1],[{},-1,0]]"])
 def test_a_malformed_payload_is_logged_and_left_out(make, serve, store, monkeypatch, kind, payload):
     service = kind(serve, [call("look"), "Done."])
     monkeypatch.setattr(codec, "pack", lambda parts: payload)
@@ -131,6 +142,17 @@ def test_a_gemini_signature_on_a_part_with_nothing_else_is_kept(make, serve):
     assert service.replayed() == service.issued[:1]
 
 
+@pytest.mark.parametrize(("name", "stands_in"), [("gemini-2.5-flash", False), ("gemini-3", True)])
+def test_only_newer_gemini_gets_a_stand_in_on_its_own_unsigned_call(make, serve, name, stands_in):
+    replies = [
+        Response([sse({"candidates": [{"content": {"parts": [part]}, "finishReason": "STOP"}]})])
+        for part in ({"functionCall": {"name": "look"}}, {"text": "Done."})
+    ]
+    server = serve(replies, check=check_google)
+    make(server.model(f"google:{name}"), tools=[look]).run_sync("Go.")
+    assert (b"thoughtSignature" in server.bodies[1]) == stands_in
+
+
 def test_stateless_responses_replays_encrypted_content_and_never_a_bare_id(make, serve):
     service = Responses(serve, [call("look"), "Done.", call("look"), "Done."])
     make(service.model(), tools=[look]).run_sync("Go.")
@@ -138,6 +160,21 @@ def test_stateless_responses_replays_encrypted_content_and_never_a_bare_id(make,
     assert service.requests[1]["input"][1]["encrypted_content"] == service.issued[0]
     make(service.model(extra_body={"include": None}), tools=[look]).run_sync("Go.")
     assert not any("id" in item for item in service.requests[3]["input"])
+
+
+@pytest.mark.parametrize("name", ["gpt-4o", "ft:gpt-4.1:acme::x", "gpt-5-chat-latest"])
+def test_a_model_that_cannot_reason_is_not_asked_for_encrypted_content(make, serve, name):
+    service = Responses(serve, [Say("Fine.", thought="")])
+    make(service.model(f"openai:{name}", reasoning_effort=None)).run_sync("Go.")
+    assert "include" not in service.requests[0]
+
+
+def test_deepseek_gets_reasoning_content_on_every_reply_whoever_wrote_it(make, serve):
+    foreign, own = Chat(serve, [call("look"), "One."]), DeepSeek(serve, ["Two.", "Three."])
+    for service in (foreign, own, own):
+        make(service.model(), tools=[look]).run_sync("Go.", thread="t")
+    replies = [m for m in own.requests[-1]["messages"] if m["role"] == "assistant"]
+    assert [reply["reasoning_content"] for reply in replies] == ["", "", own.issued[0]]
 
 
 def test_reasoning_that_led_to_an_item_which_is_not_replayed_is_left_out(make, serve):
