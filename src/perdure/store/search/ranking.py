@@ -13,7 +13,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple, Protocol
 
-from perdure.store.search.terms import Query
+from perdure.store.search.terms import DATE, SPEAKER, Query
 
 MAX_TERMS = 32  # of a query; past that, the rarest are kept
 READ_POSTINGS = 12_000  # for a query
@@ -22,10 +22,12 @@ CANDIDATES = 1_000
 SHORTLIST = 100
 
 K1 = 1.2
-B = 0.4
+B = 0.25
 USUAL_TERMS = 30  # in a passage. It is fixed, so that a stored weight never goes out of date.
 UNIT = 32  # the weight of one occurrence in a passage of the usual length
-NEIGHBOURS = {-2: 0.3, -1: 0.3, 1: 0.3, 2: 0.3}  # how much of their weight a passage borrows
+# How much of their weight a passage borrows: most from the one before, which it often answers.
+NEIGHBOURS = {-2: 0.3, -1: 0.5, 1: 0.3, 2: 0.2}
+SPEAKER_POINTS = 1.5  # on top of the name's rarity, which between two people is next to none
 
 Block = tuple[Sequence[int], bytes]  # ascending passage ids, and their weights
 _Weights = dict[int, int]
@@ -40,6 +42,11 @@ class Passage(NamedTuple):
     parts: int
     start: int
     stop: int
+
+
+class _Worth(NamedTuple):
+    scaled: float  # by the term's weight in and around a passage
+    flat: float  # for a passage that has it
 
 
 class Shelf(Protocol):
@@ -70,23 +77,14 @@ def rank(
     shelf: Shelf, query: Query, within: range, limit: int, *, neighbours: bool
 ) -> list[Passage]:
     """The best passage of each of the best events, among the ids `within`."""
-    counts = {term: count for term in query.terms if (count := shelf.frequency(term))}
-    rarity = {
-        term: math.log(1 + (shelf.size - counts[term] + 0.5) / (counts[term] + 0.5))
-        for term in heapq.nsmallest(MAX_TERMS, counts, key=counts.__getitem__)
-    }
-    # More than its parts can ever score, so that near misses come after an identifier itself.
-    bonus = {
-        whole: (K1 + 1) * sum(rarity.get(term, 0) for term in {*terms})
-        for whole, terms in query.identifiers.items()
-    }
+    terms = _terms(shelf, query)
     around = NEIGHBOURS if neighbours and query.words > 1 else {}
     found: list[Passage] = []
     scope = [within]
-    while rarity and len(found) < limit:
-        read, partial = _read(shelf, rarity, scope)
-        shortlist = _shortlist(read, rarity, bonus, size := max(SHORTLIST, 2 * limit))
-        scores = _score(shelf, shortlist, read, partial, rarity, bonus, around)
+    while terms and len(found) < limit:
+        read, partial = _read(shelf, terms, scope)
+        shortlist = _shortlist(read, terms, size := max(SHORTLIST, 2 * limit))
+        scores = _score(shelf, shortlist, read, partial, terms, around)
         for id in sorted(scores, key=lambda id: (scores[id], id), reverse=True):
             if len(found) < limit and any(id in ids for ids in scope):
                 found.append(passage := shelf.passage(id))
@@ -94,6 +92,24 @@ def rank(
         if len(shortlist) < size:  # otherwise a few long texts may have crowded the rest out
             break
     return found
+
+
+def _terms(shelf: Shelf, query: Query) -> dict[str, _Worth]:
+    """The query's terms that are on the shelf, rarest first."""
+    counts = {term: count for term in query.terms if (count := shelf.frequency(term))}
+    rarity = {
+        term: math.log(1 + (shelf.size - counts[term] + 0.5) / (counts[term] + 0.5))
+        for term in heapq.nsmallest(MAX_TERMS, counts, key=counts.__getitem__)
+    }
+
+    def worth(term: str) -> _Worth:
+        if term.startswith((SPEAKER, DATE)):
+            return _Worth(0, rarity[term] + SPEAKER_POINTS * term.startswith(SPEAKER))
+        # More than its parts can ever score, so that an identifier comes before its near misses.
+        parts = sum(rarity.get(part, 0) for part in query.identifiers.get(term, ()))
+        return _Worth(rarity[term], (K1 + 1) * parts)
+
+    return {term: worth(term) for term in rarity}
 
 
 def _without(scope: list[range], start: int, stop: int) -> list[range]:
@@ -123,9 +139,7 @@ def _read(
     return read, partial
 
 
-def _shortlist(
-    read: dict[str, _Weights], rarity: dict[str, float], bonus: dict[str, float], size: int
-) -> list[int]:
+def _shortlist(read: dict[str, _Weights], terms: dict[str, _Worth], size: int) -> list[int]:
     budget = max(CANDIDATES, size)
     candidates: set[int] = set()
     shared: Collection[int] = ()
@@ -137,9 +151,9 @@ def _shortlist(
         shared = both or own
     rough = dict.fromkeys(candidates, 0.0)
     for term, own in read.items():
-        worth, extra = rarity[term], bonus.get(term, 0)
+        scaled, flat = terms[term]
         for id in own.keys() & candidates:
-            rough[id] += worth * _SATURATED[own[id]] + extra
+            rough[id] += scaled * _SATURATED[own[id]] + flat
     return [id for _, id in sorted(zip(rough.values(), rough, strict=True))[-size:]]
 
 
@@ -148,8 +162,7 @@ def _score(
     shortlist: list[int],
     read: dict[str, _Weights],
     partial: list[str],
-    rarity: dict[str, float],
-    bonus: dict[str, float],
+    terms: dict[str, _Worth],
     around: dict[int, float],
 ) -> dict[int, float]:
     near = {id + step for id in shortlist for step in (0, *around)}
@@ -161,15 +174,14 @@ def _score(
     for term, own in read.items():
         if term in partial:
             own = _probe(shelf, term, by_batch)
-        held = own.keys() & scores.keys()
-        total: dict[int, float] = {id: own[id] for id in held}
-        for step, share in around.items():
-            for id in held:
+        scaled, flat = terms[term]
+        total: dict[int, float] = {}
+        for id in own.keys() & scores.keys():
+            scores[id] += flat
+            for step, share in ((0, 1), *around.items()) if scaled else ():
                 total[id - step] = total.get(id - step, 0) + share * own[id]
         for id in total.keys() & scores.keys():
-            scores[id] += rarity[term] * _saturated(total[id])
-        for id in held if term in bonus else ():
-            scores[id] += bonus[term]
+            scores[id] += scaled * _saturated(total[id])
     return scores
 
 

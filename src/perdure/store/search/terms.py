@@ -10,9 +10,10 @@ import zlib
 from datetime import date, timedelta
 from typing import NamedTuple
 
-_VERSION = 1
+_VERSION = 2
 MAX_TERM_CHARS = 80
 MAX_QUERY_CHARS = 100_000
+SPEAKER, DATE = "@", "#"  # what their terms start with, as no word can
 
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana, Han, and Hangul, whose words carry their particles.
 _UNSPACED = (
@@ -21,7 +22,7 @@ _UNSPACED = (
 )
 _INDIC = "\u0900-\u0963\u0970-\u0dff"  # their vowel signs are not \w
 _WORD = rf"(?:[^\W_{_UNSPACED}]+|[{_INDIC}]+)++"
-_TOKEN = re.compile(
+_TOKEN = (  # compiled on first use, since that takes several milliseconds
     rf"({_WORD})((?:[-_./\\:@+]{{1,3}}{_WORD})*+)"
     rf"|([{_UNSPACED}]+|[\u2600-\u27bf\U0001f300-\U0001faff])"
 )
@@ -60,7 +61,7 @@ def version() -> str:
 def text_terms(text: str) -> list[str]:
     words: list[str] = []
     verbatim: list[str] = []
-    for word, rest, run in _TOKEN.findall(_fold(text)):
+    for word, rest, run in re.findall(_TOKEN, _fold(text)):
         if rest:
             _take_apart(word + rest, words, verbatim)
         elif word:
@@ -74,18 +75,21 @@ def label_terms(speaker: str, at_ms: int) -> list[str]:
     """Who spoke, and the day in UTC, in words and as ISO 8601."""
     day = date(1970, 1, 1) + timedelta(milliseconds=at_ms)
     month = _MONTHS.split()[day.month - 1]
-    return [*text_terms(f"{speaker} {day.day} {month} {day.year}"), day.isoformat()]
+    dated = [*text_terms(f"{day.day} {month} {day.year}"), day.isoformat()]
+    return [SPEAKER + term for term in text_terms(speaker)] + [DATE + term for term in dated]
 
 
 def parse_query(text: str) -> Query:
-    tokens = dict.fromkeys(_TOKEN.findall(_fold(text[:MAX_QUERY_CHARS])))
+    tokens = dict.fromkeys(re.findall(_TOKEN, _fold(text[:MAX_QUERY_CHARS])))
     telling = [token for token in tokens if token[1] or token[0] not in _STOP_WORDS] or [*tokens]
     terms: list[str] = []
     identifiers: dict[str, list[str]] = {}
     for word, rest, run in telling:
         terms += (own := text_terms(word + rest + run))
+        wholes = [word + rest] if rest else own
+        terms += [label + term for label in (SPEAKER, DATE) for term in wholes]
         if rest and not (word + rest).replace("-", "").isalpha():  # "well-known" is only words
-            identifiers[_bounded(word + rest)] = own
+            identifiers[_bounded(word + rest)] = [*dict.fromkeys(own)]
     return Query([*dict.fromkeys(terms)], identifiers, len(telling))
 
 
