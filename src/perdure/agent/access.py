@@ -1,16 +1,24 @@
 """A store opened with no agent, for reading and upkeep."""
 
+from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from typing import TYPE_CHECKING, Any
 
 from perdure.agent import blocking
 from perdure.agent.history import Message, find_thread, moment, read_history
 from perdure.agent.inputs import checked_id, checked_user
+from perdure.agent.search import Hit, search_threads
 from perdure.components.memory.book import MemoryKind, Remembered, add_memory, list_memories
 from perdure.core.log import THREAD
 from perdure.runtime.verify import Report, verify
+from perdure.runtime.workers import in_thread
 from perdure.store.contract import Store
 from perdure.store.location import Location, locate, open_store
+
+if TYPE_CHECKING:
+    from perdure.agent.transfer.importing import Imported
+    from perdure.agent.transfer.reading import Rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +56,37 @@ class AsyncStore:
         log = await find_thread(self._store, checked_user(user), checked_id(thread, "thread"))
         return await read_history(self._store, log)
 
+    async def search(
+        self, query: str, *, user: str | None = None, limit: int = 10, thread: str | None = None
+    ) -> list[Hit]:
+        """The messages that best match a text, in all of a user's threads or in one.
+
+        It sees everything that was committed before the call.
+        """
+        return await search_threads(self._store, checked_user(user), query, limit, thread)
+
+    async def import_messages(
+        self, source: "Rows", *, user: str | None = None, agent: str | None = None
+    ) -> "Imported":
+        """Add history from a JSON Lines file, or from its lines or rows. Nothing is added twice.
+
+        Each row is a Chat Completions message with a `thread`. `agent` names the threads' agent.
+        """
+        from perdure.agent.transfer.importing import import_threads
+        from perdure.agent.transfer.reading import read_threads
+
+        owner = checked_user(user)
+        threads = await in_thread(lambda: read_threads(source, agent))
+        return await import_threads(self._store, owner, threads)
+
+    def export_messages(
+        self, thread: str | None = None, *, user: str | None = None
+    ) -> AsyncGenerator[dict[str, Any]]:
+        """A user's threads, or one of them, as the rows that `import_messages` reads."""
+        from perdure.agent.transfer.exporting import export_rows
+
+        return export_rows(self._store, checked_user(user), thread)
+
     async def memories(self, *, user: str | None = None) -> list[Remembered]:
         """A user's memories, oldest first."""
         return await list_memories(self._store, checked_user(user))
@@ -70,9 +109,16 @@ class BlockingStore:
         opened = AsyncStore(store)
         self.threads = blocking.wrap(opened.threads)
         self.history = blocking.wrap(opened.history)
+        self.search = blocking.wrap(opened.search)
+        self.import_messages = blocking.wrap(opened.import_messages)
         self.memories = blocking.wrap(opened.memories)
         self.add_memory = blocking.wrap(opened.add_memory)
         self.verify = blocking.wrap(opened.verify)
+
+    def export_messages(
+        self, thread: str | None = None, *, user: str | None = None
+    ) -> Iterator[dict[str, Any]]:
+        return blocking.iterate(AsyncStore(self._store).export_messages(thread, user=user))
 
 
 class _Opening:

@@ -246,7 +246,7 @@ class Agent(Generic[T]):
     ) -> AsyncGenerator[_Submitted]:
         async with self._blueprint.engine() as engine:
             log = await engine.store.find_log(THREAD, user, thread)
-            if log is None:
+            if log is None or not log.agent:
                 await engine.resolve_models()  # so that a wrong set-up leaves no empty thread
                 log = await engine.store.open_log(THREAD, user, thread, agent=self.name)
             with engine.seat(require_agent(log, self.name)) as seat:

@@ -1,16 +1,23 @@
 """A thread as people read it: everything that was said, whatever the model can still see."""
 
 import json
+from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Literal
+from functools import partial
+from typing import Literal, NamedTuple
+
+from msgspec.structs import replace
 
 from perdure.agent.stream import ToolCalled
 from perdure.core import events as ev
+from perdure.core.event import Record
 from perdure.core.log import THREAD, LogInfo
 from perdure.core.request import ToolCall
 from perdure.errors import NotFound
 from perdure.store.contract import Store
+
+NO_ID = "\t"  # starts the id of a message that came with none, as no caller's id can
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,21 +26,24 @@ class Message:
 
     seq: int
     at: datetime
-    role: Literal["user", "assistant", "tool"]
+    role: Literal["user", "assistant", "tool", "system"]
     text: str
-    message_id: str | None = None  # of a user's message
+    message_id: str | None = None  # of a user's message, or of one imported with an id
     calls: tuple[ToolCalled, ...] = ()  # of an assistant's
     call_id: str | None = None  # of a tool's result
     error: bool = False
     attachments: tuple[str, ...] = ()  # their names
+    name: str | None = None  # of an imported message's speaker
+
+
+class Said(NamedTuple):
+    seq: int
+    message: ev.MessageImported
+    call_id: str | None = None
 
 
 def moment(at_ms: int) -> datetime:
     return datetime.fromtimestamp(at_ms / 1000, UTC)
-
-
-def _names(event: ev.MessageReceived | ev.ToolReturned) -> tuple[str, ...]:
-    return tuple(file.name for file in event.files)
 
 
 async def find_thread(store: Store, user: str, thread: str) -> LogInfo:
@@ -47,34 +57,65 @@ async def find_thread(store: Store, user: str, thread: str) -> LogInfo:
 
 
 async def read_history(store: Store, log: LogInfo) -> list[Message]:
-    history: list[Message] = []
-    queued: dict[int, Message] = {}
+    return [
+        Message(
+            seq,
+            moment(said.said_ms or 0),
+            said.role,
+            said.text,
+            given_id(said),
+            tuple(ToolCalled(c.id, c.name, json.loads(c.arguments)) for c in said.calls),
+            call_id,
+            said.error,
+            tuple(file.name for file in said.files),
+            said.name or None,
+        )
+        async for seq, said, call_id in transcript(store, log)
+    ]
+
+
+def given_id(said: ev.MessageImported) -> str | None:
+    return None if said.id.startswith(NO_ID) else said.id
+
+
+def as_said(record: Record) -> ev.MessageImported | None:
+    """Any message in the form of an imported one, with its time. A long result is still a clip."""
+    said = partial(ev.MessageImported, said_ms=record.at_ms)
+    match event := record.event:
+        case ev.MessageImported():
+            return replace(event, said_ms=record.at_ms) if event.said_ms is None else event
+        case ev.MessageReceived():
+            return said(event.id, "user", text=event.text, files=event.files)
+        case ev.ModelReplied(call=""):
+            count = event.call_count
+            return said(NO_ID, "assistant", call_count=count, text=event.text, calls=event.calls)
+        case ev.ToolReturned():
+            return said(NO_ID, "tool", error=event.error, text=event.text, files=event.files)
+    return None
+
+
+async def transcript(store: Store, log: LogInfo) -> AsyncGenerator[Said]:
+    """Every message, whole. Results come in the order of their calls, and queued messages last."""
+    queued: dict[int, Said] = {}
     calls: tuple[ToolCall, ...] = ()
+    results: dict[int, Said] = {}
     async for record in store.scan(log.id):
-        seq, at = record.seq, moment(record.at_ms)
-        match event := record.event:
-            case ev.MessageReceived():
-                queued[seq] = Message(
-                    seq, at, "user", event.text, event.id, attachments=_names(event)
-                )
-            case ev.TurnStarted():
-                history.append(queued.pop(event.turn))
-            case ev.ModelReplied(call=""):
-                calls = event.calls
-                made = tuple(ToolCalled(c.id, c.name, json.loads(c.arguments)) for c in calls)
-                history.append(Message(seq, at, "assistant", event.text, calls=made))
-            case ev.ToolReturned():
-                text = (await store.get_object(event.whole)).decode() if event.whole else event.text
-                call_id = calls[event.index].id if calls else None
-                history.append(
-                    Message(
-                        seq,
-                        at,
-                        "tool",
-                        text,
-                        call_id=call_id,
-                        error=event.error,
-                        attachments=_names(event),
-                    )
-                )
-    return [*history, *queued.values()]
+        seq, event, said = record.seq, record.event, as_said(record)
+        if said and said.role == "tool":
+            index = event.index if isinstance(event, ev.ToolReturned) else len(results)
+            if isinstance(event, ev.ToolReturned) and event.whole:
+                said = replace(said, text=(await store.get_object(event.whole)).decode())
+            results[index] = Said(seq, said, calls[index].id)
+        elif said and isinstance(event, ev.MessageReceived):
+            queued[seq] = Said(seq, said)
+        elif said or isinstance(event, ev.TurnStarted):
+            for index in sorted(results):
+                yield results.pop(index)
+            if said:
+                erased = (ToolCall(f"erased_{seq}_{n}", "erased") for n in range(said.call_count))
+                calls = said.calls or tuple(erased)
+                yield Said(seq, replace(said, calls=calls))
+            elif isinstance(event, ev.TurnStarted):
+                yield queued.pop(event.turn)
+    for item in (*(results[index] for index in sorted(results)), *queued.values()):
+        yield item

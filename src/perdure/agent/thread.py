@@ -14,7 +14,7 @@ from perdure.runtime.engine import Blueprint
 
 
 def require_agent(log: LogInfo, name: str) -> LogInfo:
-    if log.agent != name:
+    if log.agent not in (name, ""):  # an imported thread has none until one runs it
         raise ConfigError(
             f"Thread {log.name!r} belongs to the agent {log.agent!r}, and this one is {name!r}. "
             "Run it with its own agent, or start another thread."

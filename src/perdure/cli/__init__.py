@@ -18,6 +18,9 @@ _MODULES = {
     "deny": "answer",
     "threads": "threads",
     "log": "threads",
+    "search": "search",
+    "import": "transfer",
+    "export": "transfer",
     "memory": "memory",
     "models": "models",
     "verify": "verify",
@@ -31,9 +34,8 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _MODULES:
             return None
-        command: click.Command = getattr(
-            import_module(f"perdure.cli.{_MODULES[cmd_name]}"), cmd_name
-        )
+        module = import_module(f"perdure.cli.{_MODULES[cmd_name]}")
+        command: click.Command = getattr(module, "import_" if cmd_name == "import" else cmd_name)
         return command
 
     def invoke(self, ctx: click.Context) -> None:

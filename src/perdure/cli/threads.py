@@ -72,6 +72,10 @@ def _describe(event: Event) -> str:
     match event:
         case ev.MessageReceived() | ev.ToolReturned():
             return one_line(" ".join([*(f"[{file.name}]" for file in event.files), event.text]))
+        case ev.MessageImported():
+            files = [f"[{file.name}]" for file in event.files]
+            calls = [f"{call.name}({call.arguments})" for call in event.calls]
+            return one_line(" ".join([f"{event.name or event.role}:", *files, event.text, *calls]))
         case ev.NoteAdded():
             return one_line(event.text)
         case ev.ModelCalled():

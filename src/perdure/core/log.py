@@ -47,7 +47,7 @@ class HeadMoved(Exception):
 
 class Logs(Protocol):
     async def open_log(self, kind: str, owner: str, name: str, *, agent: str = "") -> LogInfo:
-        """Find a log, or create it for `agent`."""
+        """Find a log, or create it for `agent`, which also adopts a log that has no agent."""
 
     async def find_log(self, kind: str, owner: str, name: str) -> LogInfo | None: ...
 

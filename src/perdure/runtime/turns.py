@@ -91,6 +91,11 @@ async def take_up(engine: Engine, seat: Seat) -> Ticket:
     """The ticket for the last turn of a thread, with all that it owes set going."""
     thread = await peek(engine, seat.log)
     unfinished, last_turn = thread.unfinished(), thread.last_turn
+    if not unfinished and not last_turn:
+        raise InputError(
+            f"Thread {seat.log.name!r} holds only imported history, so it has no turn to resume. "
+            "Send it a message with `run`."
+        )
     if not unfinished:
         (record,) = await engine.store.read(seat.log.id, last_turn - 1, limit=1)
         return Ticket(last_turn, cast(ev.MessageReceived, record.event).id, ANY_EPOCH)
@@ -112,6 +117,11 @@ async def reopen(store: Store, log: LogInfo, turn: int, message_id: str) -> Tick
 
 async def _resent(store: Store, log: LogInfo, message: ev.MessageReceived) -> Ticket | None:
     record = await store.find(log.id, message.key())
+    if record and isinstance(record.event, ev.MessageImported):
+        raise InputError(
+            f"The message_id {message.id!r} is that of a message imported into thread "
+            f"{log.name!r}, which has no turn to continue. Give the new message an id of its own."
+        )
     if record is None or not isinstance(first := record.event, ev.MessageReceived):
         return None
     if _content(first) != _content(message):

@@ -66,13 +66,15 @@ class SqliteStore(Store):
     async def open_log(self, kind: str, owner: str, name: str, *, agent: str = "") -> LogInfo:
         def create(db: Db) -> LogInfo:
             db.execute(
-                "INSERT OR IGNORE INTO logs (id, kind, owner, name, agent, created_ms, updated_ms) "
-                "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6)",
+                "INSERT INTO logs (id, kind, owner, name, agent, created_ms, updated_ms) "
+                "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6) "
+                "ON CONFLICT (kind, owner, name) DO UPDATE SET agent = ?5 WHERE agent = ''",
                 (secrets.token_hex(12), kind, owner, name, agent, now_ms()),
             )
             return self._logs(db, "AND kind = ? AND owner = ? AND name = ?", kind, owner, name)[0]
 
-        return await self.find_log(kind, owner, name) or await self._writer.submit(create)
+        found = await self.find_log(kind, owner, name)
+        return found if found and (found.agent or not agent) else await self._writer.submit(create)
 
     async def find_log(self, kind: str, owner: str, name: str) -> LogInfo | None:
         found = await self._query("AND kind = ? AND owner = ? AND name = ?", kind, owner, name)

@@ -1,0 +1,48 @@
+"""Turn recall@10 of search, on long conversations whose questions have labelled evidence.
+
+    python benchmarks/recall.py FOLDER
+
+FOLDER holds pairs of files: `N.messages.jsonl` in the import format, and `N.questions.jsonl` with
+`question`, `evidence` (message ids) and `category`. docs/search.md names the data, which is not
+part of this project. The method was tuned with those questions in view.
+"""
+
+import argparse
+import json
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+from statistics import mean
+
+import perdure
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path)
+    args = parser.parse_args()
+    files = sorted(args.folder.glob("*.messages.jsonl"))
+    if not files:
+        raise SystemExit(f"{args.folder} has no *.messages.jsonl")
+    shares: dict[str, list[float]] = defaultdict(list)
+    cpu_s = []
+    with tempfile.TemporaryDirectory() as folder, perdure.open(f"{folder}/db") as store:
+        for file in files:
+            user = file.name.partition(".")[0]
+            store.import_messages(file, user=user)
+            for line in file.with_name(f"{user}.questions.jsonl").read_bytes().splitlines():
+                asked, start = json.loads(line), time.process_time()
+                hits = store.search(asked["question"], user=user, limit=10)
+                cpu_s.append(time.process_time() - start)
+                evidence = set(asked["evidence"])
+                share = len(evidence & {hit.message_id for hit in hits}) / len(evidence)
+                for group in ("all", f"conversation {user}", f"category {asked['category']}"):
+                    shares[group].append(share)
+    for group, values in sorted(shares.items()):
+        print(f"{group:16} {100 * mean(values):5.1f}%  of {len(values)} questions")
+    print(f"{1000 * mean(cpu_s):.1f} ms of CPU a search")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Searching a user's threads."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from perdure.agent.history import as_said, find_thread, given_id, moment
+from perdure.agent.inputs import checked_id
+from perdure.core.log import THREAD, Match
+from perdure.errors import InputError
+from perdure.store.contract import Store
+
+
+@dataclass(frozen=True, slots=True)
+class Hit:
+    """A message that a search found. Of a long one, `text` is the passage that matches best."""
+
+    thread: str
+    message_id: str | None
+    text: str
+    at: datetime
+    seq: int
+    role: str
+
+
+async def search_threads(
+    store: Store, user: str, query: object, limit: object, thread: str | None
+) -> list[Hit]:
+    if not isinstance(query, str):
+        raise InputError(f"A query must be a string, not {type(query).__name__}.")
+    if not isinstance(limit, int) or limit < 1:
+        raise InputError(f"limit must be a whole number of at least 1, not {limit!r}.")
+    log = None if thread is None else await find_thread(store, user, checked_id(thread, "thread"))
+    matches = await store.search(THREAD, user, query, log=log.id if log else None, limit=limit)
+    return [_hit(match) for match in matches]
+
+
+def _hit(match: Match) -> Hit:
+    record = match.record
+    if (said := as_said(record)) is None:  # a component's own event
+        return Hit(match.thread, None, match.passage, moment(record.at_ms), record.seq, "note")
+    at = moment(said.said_ms or 0)
+    return Hit(match.thread, given_id(said), match.passage, at, record.seq, said.role)

@@ -1,0 +1,1 @@
+"""History in and out, as JSON Lines of Chat Completions messages."""

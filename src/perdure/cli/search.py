@@ -1,0 +1,58 @@
+"""`perdure search`."""
+
+import click
+
+import perdure.agent.agent  # noqa: F401  (registers the events of every built-in component)
+from perdure.agent.access import AsyncStore
+from perdure.agent.search import Hit
+from perdure.cli.options import json_option, opened, rows_of, store_option, user_option
+from perdure.cli.output import local_time, note, one_line, print_json, print_table
+from perdure.cli.signals import run_command
+from perdure.store.contract import Store
+
+WIDTH = 100
+
+
+@click.command()
+@click.argument("words", metavar="QUERY", nargs=-1, required=True)
+@click.option("--limit", type=click.IntRange(1), default=10, metavar="N", help="Default: 10.")
+@click.option("--thread", metavar="THREAD", help="Only in this thread.")
+@store_option
+@user_option
+@json_option
+def search(
+    words: tuple[str, ...],
+    limit: int,
+    thread: str | None,
+    store: str | None,
+    user: str | None,
+    as_json: bool,
+) -> None:
+    """Find messages in a user's threads, the best first."""
+    query = " ".join(words)
+
+    async def ask(source: Store) -> list[Hit]:
+        return await AsyncStore(source).search(query, user=user, limit=limit, thread=thread)
+
+    async def in_thread() -> list[Hit]:  # which must exist
+        async with opened(store) as source:
+            return await ask(source)
+
+    hits = run_command(rows_of(store, ask) if thread is None else in_thread())
+    if as_json:
+        for hit in hits:
+            print_json(hit)
+    elif hits:
+        rows = [(h.thread, str(h.seq), local_time(h.at), h.role, _excerpt(h, query)) for h in hits]
+        print_table(("THREAD", "SEQ", "AT", "ROLE", "TEXT"), rows)
+    else:
+        note("Nothing matches.")
+
+
+def _excerpt(hit: Hit, query: str) -> str:
+    """One line, with the longest of the query's words in view."""
+    text = " ".join(hit.text.split())
+    places = (text.lower().find(word) for word in sorted(query.lower().split(), key=len)[::-1])
+    at = next((place for place in places if place >= 0), 0)
+    start = max(0, min(at - WIDTH // 3, len(text) - WIDTH + 3)) if len(text) > WIDTH else 0
+    return one_line(f"...{text[start:]}" if start else text, WIDTH)

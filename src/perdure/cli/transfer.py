@@ -1,0 +1,74 @@
+"""`perdure import` and `perdure export`."""
+
+import json
+import re
+from typing import BinaryIO
+
+import click
+
+import perdure.agent.agent  # noqa: F401  (registers the events of every built-in component)
+from perdure.agent.access import AsyncStore
+from perdure.agent.inputs import checked_user
+from perdure.agent.transfer.importing import Imported, import_threads
+from perdure.agent.transfer.reading import read_threads, split_lines
+from perdure.cli.options import json_option, opened, store_option, user_option
+from perdure.cli.output import print_json, report
+from perdure.cli.signals import run_command
+from perdure.errors import InputError
+
+# JSON allows these as they are, but terminals obey some, and some readers end a line at others.
+_UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
+
+
+@click.command("import")
+@click.argument("file", type=click.File("rb"))
+@click.option("--agent-name", metavar="NAME", help="The threads' agent. Default: the first to run.")
+@store_option
+@user_option
+@json_option
+def import_(
+    file: BinaryIO, agent_name: str | None, store: str | None, user: str | None, as_json: bool
+) -> None:
+    """Add history from a file, or - for standard input.
+
+    Each line is a Chat Completions message with a "thread", and optionally "id", "name" and "at".
+    Nothing is added twice, and nothing at all if a line is bad.
+    """
+
+    async def write() -> Imported:
+        async with opened(store, create=True) as target:
+            return await import_threads(target, checked_user(user), threads)
+
+    try:
+        threads = read_threads(split_lines(file.read()), agent_name)
+        done = run_command(write())
+    except InputError as error:  # the file is at fault, not the command line
+        report(error)
+        raise click.exceptions.Exit(1) from None
+    if as_json:
+        print_json(done)
+    else:
+        print(f"Threads: {done.threads:,}. Added: {done.added:,}. Already there: {done.skipped:,}.")
+
+
+@click.command()
+@click.argument("thread", required=False)
+@click.option("--thread", "named", metavar="THREAD", help="The same as the argument.")
+@store_option
+@user_option
+@json_option
+def export(
+    thread: str | None, named: str | None, store: str | None, user: str | None, as_json: bool
+) -> None:
+    """Print a user's threads, or one, as the JSON Lines that `import` reads."""
+    if None not in (thread, named) and thread != named:
+        raise click.UsageError("Name one thread, or none for all.")
+
+    async def write() -> None:
+        async with opened(store) as source:
+            chosen = named if thread is None else thread
+            async for row in AsyncStore(source).export_messages(chosen, user=user):
+                line = json.dumps(row, ensure_ascii=False)
+                print(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", line))
+
+    run_command(write())
