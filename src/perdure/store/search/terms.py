@@ -10,7 +10,7 @@ import zlib
 from datetime import date, timedelta
 from typing import NamedTuple
 
-_VERSION = 2
+_VERSION = 3
 MAX_TERM_CHARS = 80
 MAX_QUERY_CHARS = 100_000
 SPEAKER, DATE = "@", "#"  # what their terms start with, as no word can
@@ -32,6 +32,8 @@ _JOINTS = tuple(re.compile(joint) for joint in (r"[/\\:@+]+", r"\.+", r"[-_]+"))
 _IGNORED = re.compile(
     "[\xad\u0300-\u036f\u0591-\u05bd\u05bf\u05c1\u05c2\u0640\u064b-\u065f\u200c-\u200f\u2060\ufe0f]"
 )
+_CODE_POINT = re.compile(r"\\u([0-9a-fA-F]{4})")
+_AFTER_ESCAPE = re.compile(r"\\[nrt]([^\s\\\"]+)")
 _PLAIN = str.maketrans("\u0131\u0142\xf8\u0111\u2010", "ilod-")  # these have no decomposition
 
 _STOP = """a about after all also am an and any are as at be been before being both but by can could
@@ -61,7 +63,7 @@ def version() -> str:
 def text_terms(text: str) -> list[str]:
     words: list[str] = []
     verbatim: list[str] = []
-    for word, rest, run in re.findall(_TOKEN, _fold(text)):
+    for word, rest, run in re.findall(_TOKEN, _fold(_unescaped(text))):
         if rest:
             _take_apart(word + rest, words, verbatim)
         elif word:
@@ -91,6 +93,14 @@ def parse_query(text: str) -> Query:
         if rest and not (word + rest).replace("-", "").isalpha():  # "well-known" is only words
             identifiers[_bounded(word + rest)] = [*dict.fromkeys(own)]
     return Query([*dict.fromkeys(terms)], identifiers, len(telling))
+
+
+def _unescaped(text: str) -> str:
+    """Results are often JSON. A word after an escape is kept both ways, since it may be a path."""
+    if "\\" not in text:
+        return text
+    text = _CODE_POINT.sub(lambda found: chr(int(found[1], 16)), text)
+    return " ".join([text, *_AFTER_ESCAPE.findall(text)])
 
 
 def _fold(text: str) -> str:
