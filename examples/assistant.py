@@ -58,10 +58,13 @@ def choose_model() -> str:
     return "local:default"
 
 
+model = choose_model()
+# A small model is slow to read context, and does better with few tools.
+memory = Memory(max_messages=3, offer_tools=False) if model.startswith("local:") else Memory()
 agent = Agent(
-    choose_model(),
+    model,
     name="assistant",
     instructions="You are a helpful assistant. Be brief.",
     tools=[read_file, list_files],
-    components=[Memory()],
+    components=[memory],
 )

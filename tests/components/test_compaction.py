@@ -15,6 +15,7 @@ from perdure import Attachment, Compacted, ConfigError, Model, PerdureError, Tur
 from perdure.components import Compaction
 from perdure.components.compaction.boundary import choose_span
 from perdure.components.compaction.events import CompactionRequested, SummaryRefused
+from perdure.components.compaction.room import Room
 from perdure.core import events as ev
 from perdure.core.request import Entry, ToolCall
 from perdure.testing import Call, Fail, Say, ScriptedModel
@@ -321,3 +322,32 @@ def test_twice_the_turns_take_twice_the_bytes(make, store):
         chat(agent, 80)
         sizes.append(len(str(events(store))))
     assert 1.9 < sizes[1] / sizes[0] < 2.2
+
+
+def test_a_summary_written_for_a_larger_window_is_summarised_in_its_turn(make, store):
+    large = make(ScriptedModel(lambda _: "ok", side=lambda _: "long " * 6000))
+    chat(large, 12, words=2000)
+    large.thread("t").compact_sync()
+    small = ScriptedModel(lambda _: "ok", context_window=8000)
+    chat(make(small), 2)
+    assert {cut.reason for cut in events(store, "t", ev.PrefixCut)} == {"summary"}
+    assert sum(request.text.count("long") for request in summaries(small)) == 6000
+
+
+@pytest.mark.parametrize(("bad", "reason"), [({3}, "summary"), ({3, 4}, "no summary")])
+def test_a_refused_part_is_asked_again_and_the_parts_before_it_are_kept(make, store, bad, reason):
+    chat(make(lambda _: "ok"), 12, words=400)
+    asked = iter(range(100))
+    side = lambda _: Say(f"S{(n := next(asked))}.", truncated=n in bad)  # noqa: E731
+    make(ScriptedModel(["ok"], side=side, context_window=2000)).run_sync("go on", thread="t")
+    cut = events(store, "t", ev.PrefixCut)[0]
+    assert cut.reason == reason and cut.summary.startswith("S2.") == (reason == "no summary")
+
+
+def test_a_summary_of_many_parts_is_planned_once(make, store, monkeypatch):
+    chat(make(lambda _: "ok"), 30, words=400)
+    plans, span = [], Room.span
+    monkeypatch.setattr(Room, "span", lambda *args: plans.append(1) or span(*args))
+    small = ScriptedModel(["ok"], context_window=2000)
+    make(small).run_sync("go on", thread="t")
+    assert len(plans) < 5 < len(summaries(small))

@@ -295,3 +295,16 @@ def test_the_command_line_waits_answers_and_prints_json(folder):
     assert folder.perdure("answer", "t", "Use digits.").returncode == 0
     assert json.loads(folder.perdure("resume", "--json", *agent).stdout)["output"] == [7]
     assert "[7]" in folder.perdure("chat", *agent, input="go\nUse digits.\n").stdout
+
+
+@pytest.mark.parametrize("schema", [{"$ref": "#"}, {"$ref": "#nope"}])
+def test_a_schema_that_can_check_nothing_is_refused_before_any_request(make, schema):
+    with pytest.raises(ConfigError, match="output schema refers to"):
+        make([], output=schema)
+
+
+def test_a_default_with_no_json_form_is_no_obstacle(make):
+    class Bound(BaseModel):
+        most: float = float("inf")
+
+    assert make(["{}"], output=Bound).run_sync("go").output == Bound()

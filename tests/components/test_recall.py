@@ -83,14 +83,15 @@ def test_a_search_finds_a_word_deep_inside_a_result_with_no_newline(make):
         ('{"handle": 1, "offset": 999}', "has only 6 characters"),
         ('{"handle": "x"}', "Invalid arguments"),
         ('{"q": "x"}', "Invalid arguments"),
-        ('{"query": "\\u0073ecret\\" OR * (", "handle": null}', "Nothing in this conversation"),
+        ('{"query": "\\u0073ecret\\" OR * (", "handle": null}', "handle="),
     ],
 )
 def test_a_bad_call_is_explained_and_no_other_thread_is_searched(make, arguments, answer):
     agent = make(asking)
     agent.run_sync("secret", thread="other")
     agent.run_sync("public", thread="t")
-    assert answer in agent.run_sync(f"recall {arguments}", thread="t").output
+    found = agent.run_sync(f"recall {arguments}", thread="t").output
+    assert answer in found and "secret" not in found
 
 
 def test_with_a_summariser_that_keeps_nothing_every_identifier_is_in_view_or_one_search_away(

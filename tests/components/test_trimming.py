@@ -1,3 +1,4 @@
+import contextlib
 import json
 
 import pytest
@@ -6,11 +7,12 @@ from kit.promises import events
 from kit.server import refuses, says
 from kit.services import Say as Thought
 
+import perdure
 from perdure import ConfigError, NotFound, TurnFailed, tool
 from perdure.components import Compaction
 from perdure.core import events as ev
 from perdure.core.component import Component
-from perdure.testing import Call, Say, ScriptedModel
+from perdure.testing import Call, Fail, Say, ScriptedModel
 
 
 def page(n: int, words: int = 80) -> str:
@@ -193,3 +195,47 @@ def test_a_lower_count_from_the_provider_puts_compaction_off(make, serve, store)
 def test_a_senseless_setting_is_named(setting):
     with pytest.raises(ConfigError, match=next(iter(setting))):
         Compaction(**setting)
+
+
+@pytest.mark.parametrize(
+    ("window", "message", "count", "words"),
+    [
+        (128_000, 400_000, 1, 600),
+        (32_000, 12_800, 6, 1000),
+        (8000, 1, 6, 1000),
+        (8000, 5200, 2, 900),
+    ],
+)
+def test_a_result_is_never_summarised_before_the_model_has_read_it(
+    make, window, message, count, words
+):
+    steps = [
+        [Call("page", {"n": 10 * step + n, "words": words}) for n in range(count)]
+        for step in range(5)
+    ]
+    model = ScriptedModel([*steps, "done"], context_window=window)
+    make(model, tools=[page]).run_sync(page(99, message))
+    for step, request in enumerate(main(model)[1:]):
+        newest = results(request)[-count:]
+        assert [text.split()[0] for text in newest] == [f"<{10 * step + n}>" for n in range(count)]
+        assert min(map(len, newest)) > 900
+    assert sum(len(request.text) for request in model.requests if request.purpose) < 200_000
+
+
+def test_a_large_attachment_gets_the_room_that_small_ones_leave(make):
+    model = ScriptedModel(["ok"])
+    files = [b"x" * 20_000, *(f"tiny {n}".encode() for n in range(20))]
+    make(model).run_sync("read", attachments=files)
+    assert "x" * 20_000 in model.requests[0].text
+
+
+def test_an_outage_sets_aside_neither_a_pin_nor_imported_history(make, store):
+    with perdure.open(store) as opened:
+        opened.import_messages([{"thread": "t", "role": "user", "content": "imported"}])
+    model = ScriptedModel([*[Fail(503)] * 15, "ok"])
+    agent = make(model)
+    for text, pin in (("pinned", True), ("plain", False), ("last", False)):
+        with contextlib.suppress(TurnFailed):
+            agent.run_sync(text, thread="t", pin=pin)
+    shown = [message["content"] for message in model.requests[-1].messages]
+    assert shown[:2] == ["imported", "pinned"] and "with handle" in shown[3]

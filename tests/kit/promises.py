@@ -5,6 +5,7 @@ import json
 from kit.rules import RULES
 from perdure.agent import blocking
 from perdure.core import events as ev
+from perdure.core.event import ContentErased
 from perdure.core.log import THREAD
 from perdure.core.mount import Fold
 from perdure.runtime.folds import Folds
@@ -47,10 +48,11 @@ async def check_requests(store, records, models):
     replay, bodies, previous, edited = Replay(store), [], None, False
     for record in records:
         event = record.event
-        edited = edited or isinstance(event, ev.EDITS)
+        edited = edited or isinstance(event, (*ev.EDITS, ContentErased))
         if (verdict := await replay.apply(record)) is None:
             continue
-        if verdict == "attachment missing":
+        if verdict in ("attachment missing", "erased"):
+            previous = None
             continue
         assert verdict == "same", record
         bodies.append(body := replay.encoder.body())

@@ -254,3 +254,12 @@ def test_a_request_too_large_for_one_model_goes_to_a_fallback_with_room(make):
     models = [ScriptedModel([], context_window=500), ScriptedModel(["roomy"], name="large")]
     agent = make(models, components=[Compaction(enabled=False)])
     assert agent.run_sync("word " * 1000).output == "roomy"
+
+
+def test_an_outage_that_ends_by_itself_costs_no_earlier_answer(make):
+    model = ScriptedModel(["good", *[Fail(503)] * 5, "two"])
+    agent = make(model)
+    agent.run_sync("one", thread="t")
+    with pytest.raises(TurnFailed):
+        agent.run_sync("next", thread="t")
+    assert agent.resume_sync("t").output == "two" and "good" in model.requests[-1].text

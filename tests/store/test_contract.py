@@ -162,17 +162,19 @@ async def test_sources_are_indexed_in_reverse(db, log):
     assert await db.derived_from(Source(4, 9, log)) == []
 
 
-async def test_an_object_is_named_by_its_hash(db, reopen):
-    digest = await db.put_object(b"\x00bytes")
-    assert digest == hashlib.sha256(b"\x00bytes").hexdigest() == await db.put_object(b"\x00bytes")
+async def test_an_object_is_named_by_its_hash(db, log, reopen):
+    digest = await db.put_object(b"\x00bytes", log)
+    assert (
+        digest == hashlib.sha256(b"\x00bytes").hexdigest() == await db.put_object(b"\x00bytes", log)
+    )
     assert await (await reopen()).get_object(digest) == b"\x00bytes"
     with pytest.raises(StoreError, match="missing"):
         await db.get_object("0" * 64)
 
 
-async def test_a_snapshot_is_returned_only_for_its_fingerprint(db, log):
-    await db.put_snapshot(log, "old", b"1")
-    await db.put_snapshot(log, "new", b"2")
+async def test_a_snapshot_replaces_the_one_before(db, log):
+    await db.put_snapshot(log, "old", b"1", 0)
+    await db.put_snapshot(log, "new", b"2", 0)
     assert await db.get_snapshot(log) == ("new", b"2")
 
 

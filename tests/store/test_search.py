@@ -52,7 +52,8 @@ async def find(db, query, *, owner="ada", kind=THREAD, **options):
 
 
 async def long_result(db, text):
-    return ev.ToolReturned(1, text="clip", whole=await db.put_object(text.encode()))
+    log = await db.open_log(THREAD, "ada", "t")
+    return ev.ToolReturned(1, text="clip", whole=await db.put_object(text.encode(), log.id))
 
 
 @pytest.mark.parametrize(

@@ -184,11 +184,12 @@ def test_a_read_only_folder_names_the_fix(folder):
 
 async def test_a_damaged_object_is_refused_and_storing_it_again_restores_it(tmp_path):
     store = await open_store(tmp_path / "db")
-    digest = await store.put_object(b"whole")
+    log = (await store.open_log("thread", "ada", "t")).id
+    digest = await store.put_object(b"whole", log)
     (tmp_path / "db-objects" / digest).write_bytes(b"torn!")
     with pytest.raises(StoreError, match="damaged"):
         await store.get_object(digest)
-    assert await store.get_object(await store.put_object(b"whole")) == b"whole"
+    assert await store.get_object(await store.put_object(b"whole", log)) == b"whole"
     await store.close()
 
 

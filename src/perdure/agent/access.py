@@ -1,15 +1,17 @@
 """A store opened with no agent, for reading and upkeep."""
 
+import contextlib
 from collections.abc import AsyncGenerator, Iterator
 from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from perdure.agent import blocking
+from perdure.agent.forgetting import Forgotten, export_rest, forget
 from perdure.agent.history import Message, find_thread, moment, read_history
 from perdure.agent.inputs import checked_id, checked_user
+from perdure.agent.memories import Memories
 from perdure.agent.search import Hit, search_threads
-from perdure.components.memory.book import MemoryKind, Remembered, add_memory, list_memories
 from perdure.core.log import THREAD
 from perdure.runtime.explain import Explanation, explain
 from perdure.runtime.verify import Report, verify
@@ -34,7 +36,7 @@ class ThreadInfo:
     updated: datetime
 
 
-class AsyncStore:
+class AsyncStore(Memories):
     """What `async with perdure.open(...)` gives. It can be passed to an agent as `store`."""
 
     def __init__(self, store: Store) -> None:
@@ -88,14 +90,28 @@ class AsyncStore:
 
         return export_rows(self._store, checked_user(user), thread)
 
-    async def memories(self, *, user: str | None = None) -> list[Remembered]:
-        """A user's memories, oldest first."""
-        return await list_memories(self._store, checked_user(user))
+    async def export(self, *, user: str | None = None) -> AsyncGenerator[dict[str, Any]]:
+        """All that `forget` would reach: `export_messages`, and then rows that have a `type`."""
+        for rows in (self.export_messages(user=user), export_rest(self._store, checked_user(user))):
+            async with contextlib.aclosing(rows):
+                async for row in rows:
+                    yield row
 
-    async def add_memory(
-        self, text: str, *, kind: MemoryKind = "fact", user: str | None = None
-    ) -> Remembered:
-        return await add_memory(self._store, checked_user(user), text, kind)
+    async def forget(
+        self,
+        *,
+        user: str,
+        thread: str | None = None,
+        memory: str | None = None,
+        keep_memories: bool = False,
+        dry_run: bool = False,
+    ) -> Forgotten:
+        """Erase a user, or one thread or memory of theirs, and all that derives from it, for good.
+
+        With `keep_memories`, what was learned in the thread stays, with its source cleared.
+        """
+        owner = checked_id(user, "user")
+        return await forget(self._store, owner, thread, memory, bool(keep_memories), dry_run)
 
     async def explain(
         self, thread: str, *, call: int | None = None, user: str | None = None
@@ -121,6 +137,14 @@ class BlockingStore:
         self.import_messages = blocking.wrap(opened.import_messages)
         self.memories = blocking.wrap(opened.memories)
         self.add_memory = blocking.wrap(opened.add_memory)
+        self.edit_memory = blocking.wrap(opened.edit_memory)
+        self.delete_memory = blocking.wrap(opened.delete_memory)
+        self.undo_memory = blocking.wrap(opened.undo_memory)
+        self.review_memory = blocking.wrap(opened.review_memory)
+        self.switch_memory = blocking.wrap(opened.switch_memory)
+        self.memory_is_on = blocking.wrap(opened.memory_is_on)
+        self.why = blocking.wrap(opened.why)
+        self.forget = blocking.wrap(opened.forget)
         self.explain = blocking.wrap(opened.explain)
         self.verify = blocking.wrap(opened.verify)
 
@@ -128,6 +152,9 @@ class BlockingStore:
         self, thread: str | None = None, *, user: str | None = None
     ) -> Iterator[dict[str, Any]]:
         return blocking.iterate(AsyncStore(self._store).export_messages(thread, user=user))
+
+    def export(self, *, user: str | None = None) -> Iterator[dict[str, Any]]:
+        return blocking.iterate(AsyncStore(self._store).export(user=user))
 
 
 class _Opening:

@@ -18,7 +18,7 @@ from perdure.agent.stream import Narrator, StreamEvent
 from perdure.agent.thread import Thread, require_agent
 from perdure.components import Compaction, Output
 from perdure.components.attachments import Attachments
-from perdure.components.instructions import Instructions
+from perdure.components.instructions import Instructions, WholePrompt
 from perdure.components.output.contract import Shape, shape_of
 from perdure.components.tools.component import Tools
 from perdure.core.component import Component
@@ -37,6 +37,7 @@ from perdure.runtime.workers import in_thread
 from perdure.store.location import Location, locate
 
 U = TypeVar("U")
+_NO_FILES = Prepared((), [])
 _Submitted = tuple[Engine, Seat, turns.Ticket, Shape | None]
 
 
@@ -61,8 +62,9 @@ class Agent(Generic[T]):
 
     `model` is "provider:name", a `Model`, a list (the default, then its fallbacks) or a `Policy`.
     `output` is the answer's type, or a JSON Schema.
-    `instructions` is text, or a function of the turn's context. `deps` reaches tools and is never
-    stored; a function or class there is called once per turn with the turn's context.
+    `instructions` is text, or a function of the turn's context. `prompt` is the same, but is the
+    whole system prompt: no component adds to it. `deps` reaches tools and is never stored; a
+    function or class there is called once per turn with the turn's context.
     """
 
     def __init__(
@@ -71,6 +73,7 @@ class Agent(Generic[T]):
         *,
         name: str = "default",
         instructions: str | Callable[..., Any] = "",
+        prompt: str | Callable[..., Any] | None = None,
         tools: Iterable[Callable[..., Any]] = (),
         output: type[T] | Mapping[str, Any] | UnionType = str,  # type: ignore[assignment]
         components: Iterable[Component[Any]] = (),
@@ -81,7 +84,10 @@ class Agent(Generic[T]):
         if not isinstance(limits, Limits | None):
             raise ConfigError("limits must be a Limits, as in limits=Limits(max_steps=50).")
         own = _components(components, shape_of(output))
-        mount = Mount([Instructions(instructions), *own, Tools(tools, deps), Attachments()])
+        if prompt == "" or (prompt is not None and instructions):
+            raise ConfigError("prompt replaces the instructions. Give it some text, and them none.")
+        first = Instructions(instructions) if prompt is None else WholePrompt(prompt)
+        mount = Mount([first, *own, Tools(tools, deps), Attachments()])
         self._output = next((c for c in own if isinstance(c, Output)), Output())
         self._blueprint = Blueprint(
             inputs.checked_id(name, "An agent's name"),
@@ -231,12 +237,12 @@ class Agent(Generic[T]):
         name = inputs.new_thread_id() if thread is None else inputs.checked_id(thread, "thread")
         user = inputs.checked_user(options.get("user"))
         async with self._blueprint.engine() as engine:
+            files = _NO_FILES
             if given or choice is not None:
-                message, prepared = await _with_model(engine, message, choice, given)
-                await prepared.store(engine.store)
-            has_id = message_id is not None
-            async with self._seated(message, name, user, shape, has_id=has_id, waits=waits) as it:
-                yield it
+                message, files = await _with_model(engine, message, choice, given)
+            how = {"has_id": message_id is not None, "waits": waits}
+            async with self._seated(message, name, user, shape, files, **how) as submitted:
+                yield submitted
 
     @contextlib.asynccontextmanager
     async def _seated(
@@ -245,6 +251,7 @@ class Agent(Generic[T]):
         thread: str,
         user: str,
         shape: Shape | None = None,
+        files: Prepared = _NO_FILES,
         **how: bool,
     ) -> AsyncGenerator[_Submitted]:
         async with self._blueprint.engine() as engine:
@@ -252,7 +259,8 @@ class Agent(Generic[T]):
             if log is None or not log.agent:
                 await engine.resolve_models()  # so that a wrong set-up leaves no empty thread
                 log = await engine.store.open_log(THREAD, user, thread, agent=self.name)
-            with engine.seat(require_agent(log, self.name)) as seat:
+            await files.store(engine.store, require_agent(log, self.name).id)
+            with engine.seat(log) as seat:
                 yield engine, seat, await turns.submit(engine, seat, message, **how), shape
 
     def _settling(self, user: str | None) -> contextlib.AbstractAsyncContextManager[None]:

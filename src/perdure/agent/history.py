@@ -5,13 +5,14 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import msgspec
 from msgspec.structs import replace
 
 from perdure.agent.stream import ToolCalled
 from perdure.core import events as ev
-from perdure.core.event import Record
+from perdure.core.event import Record, Unknown
 from perdure.core.log import THREAD, LogInfo
 from perdure.core.request import ToolCall
 from perdure.errors import NotFound
@@ -119,3 +120,11 @@ async def transcript(store: Store, log: LogInfo) -> AsyncGenerator[Said]:
                 yield queued.pop(event.turn)
     for item in (*(results[index] for index in sorted(results)), *queued.values()):
         yield item
+
+
+def event_row(record: Record) -> dict[str, Any]:
+    """An event as JSON."""
+    event = record.event
+    name, fields = (event.name, {}) if isinstance(event, Unknown) else (event.type, event)
+    header = {"seq": record.seq, "type": name, "at": msgspec.to_builtins(moment(record.at_ms))}
+    return header | {k: v for k, v in msgspec.to_builtins(fields).items() if k not in header}

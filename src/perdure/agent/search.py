@@ -9,6 +9,8 @@ from perdure.core.log import THREAD, Match
 from perdure.errors import InputError
 from perdure.store.contract import Store
 
+MAX_LIMIT = 100_000
+
 
 @dataclass(frozen=True, slots=True)
 class Hit:
@@ -27,8 +29,8 @@ async def search_threads(
 ) -> list[Hit]:
     if not isinstance(query, str):
         raise InputError(f"A query must be a string, not {type(query).__name__}.")
-    if not isinstance(limit, int) or limit < 1:
-        raise InputError(f"limit must be a whole number of at least 1, not {limit!r}.")
+    if not isinstance(limit, int) or not 0 < limit <= MAX_LIMIT:
+        raise InputError(f"limit must be a whole number from 1 to {MAX_LIMIT:,}, not {limit!r}.")
     log = None if thread is None else await find_thread(store, user, checked_id(thread, "thread"))
     matches = await store.search(THREAD, user, query, log=log.id if log else None, limit=limit)
     return [_hit(match) for match in matches]

@@ -25,6 +25,7 @@ _MODULES = {
     "compact": "context",
     "unpin": "context",
     "memory": "memory",
+    "forget": "forget",
     "models": "models",
     "verify": "verify",
 }

@@ -9,15 +9,16 @@ from typing import Any, TextIO
 
 import click
 
+from perdure.agent.access import AsyncStore
 from perdure.agent.agent import Agent
 from perdure.agent.history import read_history
 from perdure.agent.inputs import checked_id, checked_user, new_message_id, new_thread_id
+from perdure.agent.memories import Remembered
 from perdure.agent.thread import require_agent
 from perdure.cli.activity import describe_compaction, show, show_pending, spinner
 from perdure.cli.options import agent_options, user_option
 from perdure.cli.output import note, one_line, report
 from perdure.cli.signals import handling, run_command
-from perdure.components.memory.book import list_memories
 from perdure.core.log import THREAD
 from perdure.errors import InputError, NotFound, PerdureError, TurnFailed
 from perdure.runtime import turns
@@ -31,6 +32,7 @@ HELP = """\
 /pin TEXT send a message that no compaction takes out of view
 /compact  summarise the older part of this thread; guidance may follow
 /memory   list what is remembered about you
+/undo     take back the latest change to that
 /exit     leave (or Ctrl-D). Ctrl-C stops a turn and keeps the thread."""
 SHOWN_MESSAGES = 6
 LEAVING_S = 300.0  # for follow-up work; the person can skip it
@@ -72,7 +74,7 @@ class _Chat:
 
     async def run(self, thread: str | None) -> bool:
         """Returns False if the last turn failed."""
-        self._known = {memory.id for memory in await list_memories(self._engine.store, self._user)}
+        self._known = {memory.id for memory in await self._memories()}
         note(f"{self._agent._blueprint.label}. /help lists the commands.")
         await self._open(
             await self._cut_short() if thread is None else checked_id(thread, "thread")
@@ -84,8 +86,10 @@ class _Chat:
             elif line == "/retry" and self._failed:
                 await self._continue()
             elif line == "/memory":
-                memories = await list_memories(self._engine.store, self._user)
-                note("\n".join(f"{m.kind}: {m.text}" for m in memories) or "Nothing yet.")
+                memories = await self._memories()
+                note("\n".join(f"{m.id} {m.kind}: {m.text}" for m in memories) or "Nothing yet.")
+            elif line == "/undo":
+                await self._undo()
             elif line and line.split()[0] == "/compact":
                 await self._compact(line.removeprefix("/compact").strip())
             elif line and line.startswith("/pin "):
@@ -181,13 +185,23 @@ class _Chat:
             report(refusal)
         await self._announce_memories()
 
+    async def _undo(self) -> None:
+        try:
+            undone = await AsyncStore(self._engine.store).undo_memory(user=self._user)
+            note(f"  (now {undone.status}: {undone.text})")
+        except PerdureError as error:
+            report(error)
+
     async def _finish_follow_ups(self) -> None:
         with spinner("updating memory (Ctrl-C leaves it for later)"):
             await _unless_interrupted(self._engine.settle(LEAVING_S, self._user))
         await self._announce_memories()
 
+    async def _memories(self) -> list[Remembered]:
+        return await AsyncStore(self._engine.store).memories(user=self._user)
+
     async def _announce_memories(self) -> None:
-        for memory in await list_memories(self._engine.store, self._user):
+        for memory in await self._memories():
             if memory.id not in self._known:
                 self._known.add(memory.id)
                 note(f"  (remembered: {memory.text})")

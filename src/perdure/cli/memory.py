@@ -1,57 +1,167 @@
 """`perdure memory`."""
 
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
 import click
 
+import perdure.agent.agent  # noqa: F401  (registers the events of every built-in component)
 from perdure.agent.access import AsyncStore
+from perdure.agent.memories import Remembered
 from perdure.cli.options import json_option, opened, rows_of, store_option, user_option
 from perdure.cli.output import local_time, note, print_json, print_table, printable
 from perdure.cli.signals import run_command
-from perdure.components.memory.book import MemoryKind, Remembered
+from perdure.components.memory.events import MemoryKind
+from perdure.store.contract import Store
+
+T = TypeVar("T")
+
+_KINDS = click.Choice(["rule", "fact"], case_sensitive=False)
+_KIND_HELP = "A rule says how to behave; a fact is about the user."
 
 
 @click.group()
 def memory() -> None:
-    """See and add to what is remembered about a user."""
+    """See, change and switch off what is remembered about a user."""
 
 
-@memory.command("list")
-@store_option
-@user_option
-@json_option
-def list_(store: str | None, user: str | None, as_json: bool) -> None:
+def _command(name: str) -> Callable[[Callable[..., None]], click.Command]:
+    return lambda run: memory.command(name)(store_option(user_option(json_option(run))))
+
+
+@_command("list")
+@click.option("--pending", "which", flag_value="pending", help="Those that wait for review.")
+@click.option("--all", "which", flag_value="all", help="Past ones too.")
+def list_(which: str | None, store: str | None, user: str | None, as_json: bool) -> None:
     """List memories, oldest first."""
-    found = run_command(rows_of(store, lambda source: AsyncStore(source).memories(user=user)))
+
+    async def read(source: Store) -> list[Remembered]:
+        reader = AsyncStore(source)
+        if not await reader.memory_is_on(user=user):
+            note("Memory is off for this user. `perdure memory on` switches it on.")
+        if not which and (held := await reader.memories(user=user, which="pending")):
+            note(f"{len(held)} wait for review: see --pending.")
+        return await reader.memories(user=user, which=which or "active")
+
+    found = run_command(rows_of(store, read))
     if as_json:
         for item in found:
             print_json(item)
     elif found:
-        rows = [(m.id, m.kind, local_time(m.at)[:10], m.thread or "-", m.text) for m in found]
-        print_table(("ID", "KIND", "SINCE", "THREAD", "TEXT"), rows)
+        rows = [
+            (m.id, m.kind, m.status, local_time(m.at)[:10], m.thread or "-", m.text) for m in found
+        ]
+        print_table(("ID", "KIND", "STATUS", "SINCE", "THREAD", "TEXT"), rows)
     else:
         note("No memories yet.")
 
 
-@memory.command()
+@_command("add")
 @click.argument("text")
-@click.option(
-    "--kind",
-    type=click.Choice(["rule", "fact"], case_sensitive=False),
-    default="fact",
-    show_default=True,
-    help="A rule says how to behave; a fact is about the user.",
-)
-@store_option
-@user_option
-@json_option
-def add(text: str, kind: MemoryKind, store: str | None, user: str | None, as_json: bool) -> None:
+@click.option("--kind", type=_KINDS, default="fact", show_default=True, help=_KIND_HELP)
+def add(text: str, kind: MemoryKind, user: str | None, **how: Any) -> None:
     """Add a memory."""
+    _change(lambda store: store.add_memory(text, kind=kind, user=user), create=True, **how)
 
-    async def save() -> Remembered:
-        async with opened(store, create=True) as source:
-            return await AsyncStore(source).add_memory(text, kind=kind, user=user)
 
-    added = run_command(save())
+@_command("edit")
+@click.argument("id")
+@click.argument("text", required=False)
+@click.option("--kind", type=_KINDS, help=_KIND_HELP)
+def edit(id: str, text: str | None, kind: MemoryKind | None, user: str | None, **how: Any) -> None:
+    """Change a memory's text or its kind."""
+    if text is None and kind is None:
+        raise click.UsageError("Give the new TEXT, or --kind.")
+    _change(lambda store: store.edit_memory(id, text, kind=kind, user=user), **how)
+
+
+@_command("delete")
+@click.argument("id")
+def delete(id: str, user: str | None, **how: Any) -> None:
+    """Stop using a memory. It stays as history; `perdure forget` erases it."""
+    _change(lambda store: store.delete_memory(id, user=user), **how)
+
+
+@_command("undo")
+@click.argument("id", required=False)
+def undo(id: str | None, user: str | None, **how: Any) -> None:
+    """Take back a memory's latest change, or the latest change to any."""
+    _change(lambda store: store.undo_memory(id, user=user), **how)
+
+
+@_command("accept")
+@click.argument("id")
+def accept(id: str, user: str | None, **how: Any) -> None:
+    """Accept a proposal that waits for review."""
+    _change(lambda store: store.review_memory(id, accept=True, user=user), **how)
+
+
+@_command("reject")
+@click.argument("id")
+def reject(id: str, user: str | None, **how: Any) -> None:
+    """Reject a proposal that waits for review."""
+    _change(lambda store: store.review_memory(id, accept=False, user=user), **how)
+
+
+@_command("why")
+@click.argument("id")
+def why(id: str, store: str | None, user: str | None, as_json: bool) -> None:
+    """Show a memory's source, its history and where it was used."""
+    found = _run(store, lambda source: source.why(id, user=user))
     if as_json:
-        print_json(added)
+        print_json(found)
+        return
+    lines = [_line(found.memory), ""]
+    for step in found.history:
+        lines.append(f"{local_time(step.at)}  {step.id}  {step.action}: {step.text}")
+        if step.quote:
+            lines.append(f'    "{step.quote}" (thread {step.thread}, message {step.message_id})')
+        if step.reason:
+            lines.append(f"    Reason: {step.reason}")
+    threads = ", ".join(dict.fromkeys(use.thread for use in found.used))
+    print(printable("\n".join([*lines, "", f"Used in: {threads or 'no thread yet'}"])))
+
+
+@_command("on")
+def on(**how: Any) -> None:
+    """Switch a user's memory on. What was said while it was off is never mined."""
+    _switch(True, **how)
+
+
+@_command("off")
+def off(**how: Any) -> None:
+    """Stop extraction and delivery for a user. Their memories are kept."""
+    _switch(False, **how)
+
+
+def _switch(on: bool, store: str | None, user: str | None, as_json: bool) -> None:
+    _run(store, lambda source: source.switch_memory(on, user=user), create=True)
+    if as_json:
+        print_json({"on": on})
     else:
-        print(printable(f"{added.id}  {added.kind}  {added.text}"))
+        print(f"Memory is {'on' if on else 'off'}.")
+
+
+def _change(
+    change: Callable[[AsyncStore], Awaitable[Remembered]],
+    store: str | None,
+    as_json: bool,
+    create: bool = False,
+) -> None:
+    item = _run(store, change, create=create)
+    if as_json:
+        print_json(item)
+    else:
+        print(printable(_line(item)))
+
+
+def _run(store: str | None, act: Callable[[AsyncStore], Awaitable[T]], create: bool = False) -> T:
+    async def run() -> T:
+        async with opened(store, create=create) as source:
+            return await act(AsyncStore(source))
+
+    return run_command(run())
+
+
+def _line(item: Remembered) -> str:
+    return f"{item.id}  {item.kind}  {item.status}  {item.text}"

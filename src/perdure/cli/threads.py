@@ -1,13 +1,11 @@
 """`perdure threads` and `perdure log`."""
 
-from typing import Any
-
 import click
 import msgspec
 
 import perdure.agent.agent  # noqa: F401  (registers the events of every built-in component)
 from perdure.agent.access import AsyncStore
-from perdure.agent.history import find_thread, moment
+from perdure.agent.history import event_row, find_thread, moment
 from perdure.agent.inputs import checked_id, checked_user
 from perdure.cli.options import json_option, opened, rows_of, store_option, user_option
 from perdure.cli.output import local_time, note, one_line, print_json, print_table
@@ -49,7 +47,7 @@ def log(thread: str, follow: bool, store: str | None, user: str | None, as_json:
             found = await find_thread(source, checked_user(user), checked_id(thread, "thread"))
             async for record in (source.follow if follow else source.scan)(found.id):
                 if as_json:
-                    print_json(_row(record))
+                    print_json(event_row(record))
                 else:
                     at = local_time(moment(record.at_ms))
                     line = f"{record.seq:>5}  {at}  {_type(record):<20} {_describe(record.event)}"
@@ -60,12 +58,6 @@ def log(thread: str, follow: bool, store: str | None, user: str | None, as_json:
 
 def _type(record: Record) -> str:
     return record.event.name if isinstance(record.event, Unknown) else record.event.type
-
-
-def _row(record: Record) -> dict[str, Any]:
-    fields = {} if isinstance(record.event, Unknown) else msgspec.to_builtins(record.event)
-    header = {"seq": record.seq, "type": _type(record), "at": moment(record.at_ms)}
-    return header | {name: value for name, value in fields.items() if name not in header}
 
 
 def _describe(event: Event) -> str:

@@ -54,20 +54,35 @@ def import_(
 @click.command()
 @click.argument("thread", required=False)
 @click.option("--thread", "named", metavar="THREAD", help="The same as the argument.")
+@click.option("--messages", is_flag=True, help="Only the messages, as with a THREAD.")
 @store_option
 @user_option
 @json_option
 def export(
-    thread: str | None, named: str | None, store: str | None, user: str | None, as_json: bool
+    thread: str | None,
+    named: str | None,
+    messages: bool,
+    store: str | None,
+    user: str | None,
+    as_json: bool,
 ) -> None:
-    """Print a user's threads, or one, as the JSON Lines that `import` reads."""
+    """Print a thread's messages, or all that is stored of a user, as JSON Lines.
+
+    `import` reads the messages back.
+    """
     if None not in (thread, named) and thread != named:
         raise click.UsageError("Name one thread, or none for all.")
 
     async def write() -> None:
         async with opened(store) as source:
-            chosen = named if thread is None else thread
-            async for row in AsyncStore(source).export_messages(chosen, user=user):
+            chosen, reader = named if thread is None else thread, AsyncStore(source)
+            everything = chosen is None and not messages
+            rows = (
+                reader.export(user=user)
+                if everything
+                else reader.export_messages(chosen, user=user)
+            )
+            async for row in rows:
                 line = json.dumps(row, ensure_ascii=False)
                 print(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", line))
 

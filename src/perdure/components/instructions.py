@@ -12,6 +12,7 @@ from perdure.core.component import Component, Effect, Moment, Runtime, Work
 from perdure.core.event import Event, Record, Source, stored
 from perdure.core.text import clean
 from perdure.core.thread import Thread
+from perdure.core.view import WHOLE_PROMPT
 from perdure.errors import ConfigError
 
 
@@ -62,3 +63,9 @@ class Instructions(Component[_State]):
             return [InstructionsComputed(turn.id)]
         sources = (Source(turn.id, turn.id),)
         return [ev.InstructionsSet(self.name, text, sources=sources), InstructionsComputed(turn.id)]
+
+
+class WholePrompt(Instructions):
+    """Instructions that stand in for every other component's."""
+
+    name = WHOLE_PROMPT

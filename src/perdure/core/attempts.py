@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from perdure.core import events as ev
 from perdure.core.event import Event
 from perdure.core.limits import Limits
-from perdure.core.request import Completion, Failure, ModelInfo, Remedy, ToolCall
+from perdure.core.request import Completion, Entry, Failure, ModelInfo, Remedy, ToolCall
 from perdure.core.text import parse_json
 from perdure.core.thread import Attempts, Thread
 from perdure.core.usage import Prices, Usage
@@ -38,7 +38,7 @@ _RUN = re.compile(r"(.)\1{3,}", re.S)  # padding or a ruled line may be a single
 UNAVAILABLE = frozenset(
     {"missing_api_key", "model_not_found", "quota_exhausted", "rate_limited", "unreachable"}
 )
-LEFT_OUT = "[Left out: a request that held this could not be sent. It is still in the log.]"
+LEFT_OUT = "[Left out: a request that held this could not be sent."
 
 
 class Attempt(Struct, frozen=True):
@@ -67,16 +67,26 @@ def why_stuck(attempts: Attempts, models: Sequence[ModelInfo], limits: Limits) -
     return "", ""
 
 
-def stub_leftovers(thread: Thread) -> list[Event]:
-    """Put aside what failed turns left in the view, since it may be what fails this one too."""
-    turn = thread.open_turn()
-    entries = tuple(
+def stub_leftovers(thread: Thread, *, blamed: bool = False, pins: bool = True) -> list[Event]:
+    """Put aside what failed turns left in the view, since it may be what fails this one too.
+
+    If the provider has `blamed` the request, the rest that it never accepted is suspected next.
+    """
+    view, turn = thread.view, thread.open_turn()
+    suspects = [
         entry.id
-        for entry in thread.view.unproven()
-        if 0 < entry.id < turn.id and entry.kind == "message" and entry.text != LEFT_OUT
-    )
-    stubs = (LEFT_OUT,) * len(entries)
+        for entry in view.unproven()
+        if 0 < entry.id < turn.id and entry.kind == "message" and not is_set_aside(entry)
+        if pins or entry.stay != "pinned"
+    ]
+    left = [entry for entry in suspects if 0 < view.failed_from <= entry]
+    entries = tuple(left or (suspects if blamed else ()))
+    stubs = tuple(f"{LEFT_OUT} It is in the log, with handle {entry}.]" for entry in entries)
     return [ev.EntriesReplaced("unsendable", entries, stubs, on_trial=True)] if entries else []
+
+
+def is_set_aside(entry: Entry) -> bool:
+    return entry.text.startswith(LEFT_OUT)
 
 
 def end_trial(thread: Thread) -> list[Event]:
@@ -122,6 +132,7 @@ def conclude(
         usage=_priced(outcome.usage, mark.prices) if outcome.usage else Usage(requests=1),
         detail=detail,
         partial=partial,
+        sources=thread.sources(mark.call),
     )
     return [failed, *edits]
 
@@ -139,7 +150,8 @@ def _repairs(thread: Thread, mark: ev.ModelCalled, failure: Failure) -> list[Eve
     optional = request.tools and all(tool.optional for tool in request.tools)
     if optional and _ABOUT_TOOLS.search(failure.detail):
         return [ev.ToolsRefused(mark.model)]
-    return stub_leftovers(thread)
+    blamed = failure.cause not in (*OUTAGES, "auth_failed")
+    return stub_leftovers(thread, blamed=blamed, pins=blamed)
 
 
 def _silent_cut(thread: Thread, mark: ev.ModelCalled, reply: Completion) -> Failure | None:
@@ -228,6 +240,7 @@ def _check_reply(
         tuple(calls),
         reply.native,
         reply.bound,
+        sources=thread.sources(mark.call),
     )
 
 

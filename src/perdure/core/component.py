@@ -9,6 +9,7 @@ returning an effect until that effect's result is in the log. That is all there 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
+import msgspec
 from msgspec import Struct
 
 from perdure.core import events as ev
@@ -20,6 +21,8 @@ from perdure.core.thread import Thread, Turn
 
 S = TypeVar("S")
 T = TypeVar("T")
+
+CHORE = "chore:"
 
 OnCrash = Literal["rerun", "report"]
 
@@ -92,6 +95,23 @@ class OwnTool(Struct, frozen=True):
     spec: ToolSpec
     arguments: type[Struct]
     run: Callable[[Runtime, Thread, "Place", Any], Awaitable[Found]]
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        description: str,
+        arguments: type[Struct],
+        run: Callable[..., Awaitable[Found]],
+    ) -> "OwnTool":
+        (schema,) = msgspec.json.schema_components([arguments])[1].values()
+        fields = {
+            field: {"type": "string"} | {k: v for k, v in about.items() if k != "default"}
+            for field, about in schema["properties"].items()
+        }
+        parameters = {"type": "object", "properties": fields, "required": schema["required"]}
+        encoded = msgspec.json.encode(parameters).decode()
+        return cls(ToolSpec(name, description, encoded, optional=True), arguments, run)
 
 
 class Place(Struct, frozen=True):
@@ -174,7 +194,10 @@ class Component(Generic[S]):
         return ()
 
     def chores(self, state: S, moment: Moment) -> Work:
-        """Work while no turn is under way, which the next one must wait for."""
+        """Work while no turn is under way, which the next one must wait for.
+
+        The keys of its effects start with CHORE.
+        """
         return ()
 
     def follow_up(self, state: S, moment: Moment) -> Sequence[Effect]:

@@ -50,6 +50,7 @@ class Event(Struct, frozen=True, kw_only=True):
     type: ClassVar[str]
     version: ClassVar[int]
     ignorable: ClassVar[bool]
+    witness: ClassVar[bool] = False  # its content is a hash of what was shown before it
 
     def key(self) -> str | None:
         """A key is recorded once per log."""
@@ -62,6 +63,10 @@ class Event(Struct, frozen=True, kw_only=True):
     def words(self) -> Words | None:
         """None keeps the event out of the search index."""
         return None
+
+    def shown(self) -> bool:
+        """Whether the log's later requests may hold its content."""
+        return False
 
     @classmethod
     def upgrade(cls, version: int, fields: dict[str, Any]) -> dict[str, Any]:
@@ -98,6 +103,17 @@ def stored(name: str, *, version: int = 1, ignorable: bool = False) -> Callable[
         return cls
 
     return register
+
+
+@stored("ContentErased")
+class ContentErased(Event, frozen=True):
+    """Earlier events have lost their content. Whatever was folded from them is void."""
+
+    events: int
+
+
+def witnesses() -> list[str]:
+    return [name for name, cls in _TYPES.items() if cls.witness]
 
 
 class _Layout(NamedTuple):

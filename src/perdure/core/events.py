@@ -56,6 +56,11 @@ def _spoken(text: str, calls: tuple[ToolCall, ...], files: tuple[File, ...] = ()
     return "\n".join(filter(None, [text, *made, *(f"[File {file.name}]" for file in files)]))
 
 
+class _Shown(Event, frozen=True):
+    def shown(self) -> bool:
+        return True
+
+
 class Contract(Struct, frozen=True):
     """The JSON Schema that a turn's answer must meet. A turn keeps its own copy."""
 
@@ -67,7 +72,7 @@ class Contract(Struct, frozen=True):
 
 
 @stored("MessageReceived")
-class MessageReceived(Event, frozen=True):
+class MessageReceived(_Shown, frozen=True):
     id: str
     model: str = ""  # the model picked for this turn
     text: Content[str] = ERASED
@@ -87,7 +92,7 @@ class MessageReceived(Event, frozen=True):
 
 
 @stored("MessageImported")
-class MessageImported(Event, frozen=True):
+class MessageImported(_Shown, frozen=True):
     """History from elsewhere, appended while no turn is open. It starts none.
 
     The batch that holds a reply's `calls` holds their results too, straight after it and in their
@@ -213,7 +218,7 @@ class TurnEnded(Event, frozen=True):
 
 
 @stored("InstructionsSet")
-class InstructionsSet(Event, frozen=True):
+class InstructionsSet(_Shown, frozen=True):
     section: str  # the name of the component that owns it
     text: Content[str] = ERASED
 
@@ -255,7 +260,7 @@ class ModelConfigured(Event, frozen=True):
 
 
 @stored("NoteAdded")
-class NoteAdded(Event, frozen=True):
+class NoteAdded(_Shown, frozen=True):
     reason: str
     before: int = 0  # an entry's id; by default the note goes last
     text: Content[str] = ERASED
@@ -263,7 +268,7 @@ class NoteAdded(Event, frozen=True):
 
 
 @stored("EntriesReplaced")
-class EntriesReplaced(Event, frozen=True):
+class EntriesReplaced(_Shown, frozen=True):
     """A replacement `on_trial` can be taken back, until the next reply or another kind of edit."""
 
     reason: str
@@ -340,7 +345,7 @@ class Coverage(Struct, frozen=True):
 
 
 @stored("PrefixCut")
-class PrefixCut(Event, frozen=True):
+class PrefixCut(_Shown, frozen=True):
     """The view becomes: pinned entries and those in `pinned`, a summary, and all from `keep_from`.
 
     The summary is shown between `label` and `appendix`, which spells out `carried`.
@@ -378,6 +383,8 @@ class ModelCalled(Event, frozen=True):
     prices: Prices | None = None
     body_hash: Content[str] = ""
 
+    witness = True
+
 
 @stored("ModelReplied")
 class ModelReplied(Event, frozen=True):
@@ -397,6 +404,9 @@ class ModelReplied(Event, frozen=True):
 
     def words(self) -> Words | None:
         return None if self.call else Words(_spoken(self.text, self.calls))
+
+    def shown(self) -> bool:
+        return not self.call
 
 
 @stored("ModelFailed")
@@ -454,7 +464,7 @@ class SideCallAbandoned(Event, frozen=True):
 
 
 @stored("ToolReturned")
-class ToolReturned(Event, frozen=True):
+class ToolReturned(_Shown, frozen=True):
     """The result of call `index` of the reply at position `reply`.
 
     A long result is stored as the object `whole`, of `length` characters, and `text` is a clip.

@@ -45,9 +45,23 @@ class HeadMoved(Exception):
     """The log's head is not the expected one. Nothing of the batch was written."""
 
 
+class SourceErased(Exception):
+    """An event derives from something erased in another log. Nothing of the batch was written."""
+
+
 class Logs(Protocol):
-    async def open_log(self, kind: str, owner: str, name: str, *, agent: str = "") -> LogInfo:
-        """Find a log, or create it for `agent`, which also adopts a log that has no agent."""
+    location: str  # for messages
+
+    async def open_log(
+        self, kind: str, owner: str, name: str, *, agent: str = "", beside: str | None = None
+    ) -> LogInfo:
+        """Find a log, or create it for `agent`, which also adopts a log that has no agent.
+
+        None is created once the log `beside` has been dropped.
+        """
+
+    async def busy_logs(self, kind: str, owner: str) -> list[LogInfo]:
+        """An owner's logs that are not idle."""
 
     async def find_log(self, kind: str, owner: str, name: str) -> LogInfo | None: ...
 
@@ -69,8 +83,8 @@ class Logs(Protocol):
         It sees all that was committed before the call. The query is text, and has no syntax.
         """
 
-    async def put_object(self, data: bytes) -> str:
-        """Store bytes durably, and return their SHA-256."""
+    async def put_object(self, data: bytes, log: str) -> str:
+        """Store bytes durably, and return their SHA-256. They are `log`'s until it names them."""
 
     async def get_object(self, digest: str) -> bytes:
         """Raises StoreError if the object is missing or does not match its hash."""

@@ -30,7 +30,7 @@ from perdure.core.attempts import (
     stub_leftovers,
     why_stuck,
 )
-from perdure.core.component import Effect, Moment, Runtime, Work
+from perdure.core.component import CHORE, Effect, Moment, Runtime, Work
 from perdure.core.event import Event
 from perdure.core.mount import Fold
 from perdure.core.request import ModelInfo
@@ -92,7 +92,7 @@ def plan_side_call(moment: Moment, call: str, models: Sequence[ModelInfo]) -> Pl
     usable = [model for model in fitting if model.id not in side.attempts.spent]
     cause, detail = why_stuck(side.attempts, usable, moment.limits)
     if cause:
-        return [ev.SideCallAbandoned(call, cause, detail)]
+        return [ev.SideCallAbandoned(call, cause, detail, sources=moment.thread.sources(call))]
     return _send(moment, side.attempts, Attempt(call, usable[0], tokens))
 
 
@@ -110,13 +110,11 @@ async def _resolve_pick(turn: Turn, runtime: Runtime) -> Sequence[Event]:
 
 def _between_turns(fold: Fold, moment: Moment) -> Plan:
     thread = moment.thread
-    work = () if thread.active else chores(fold, moment)
     if moment.running:
-        under_way = any(isinstance(item, Effect) and item.key in moment.running for item in work)
-        return work if under_way else [Halt()]
+        return () if any(key.startswith(CHORE) for key in moment.running) else [Halt()]
     if thread.turn and thread.turn.id in thread.cancelled:
         return _end(thread.turn, "cancelled")
-    if work:
+    if work := chores(fold, moment):
         return work
     if not thread.inbox or thread.inbox[0].seq > moment.admit:
         return ()
@@ -135,6 +133,8 @@ def _end(turn: Turn, status: Literal["cancelled", "closed"]) -> Plan:
 
 def _request(fold: Fold, moment: Moment, turn: Turn) -> Plan:
     limits, thread = moment.limits, fold.thread
+    if moment.running:  # asking again at each commit of a long summary would take quadratic time
+        return ()
     if limits.max_steps is not None and turn.steps >= limits.max_steps:
         detail = (
             f"The turn reached its limit of {limits.max_steps:,} steps. Resume it for as many "

@@ -59,6 +59,7 @@ class Fold:
             self.thread, *states = msgspec.json.decode(snapshot, type=shape)
         self.parts = list(zip(mount.components, states, strict=True))
         self.snapshot_head = self.thread.head
+        self.read_at = 0  # the log's head before any of it was read: later erasures void this fold
         self._folding = [(c.fold, state) for c, state in self.parts if state is not None]
 
     def apply(self, record: Record) -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 MAX_JSON_DEPTH = 100
@@ -66,6 +66,14 @@ def estimate_generously(text: str) -> int:
     return estimate_tokens(text) + len(text.encode().translate(None, _NOT_SIGNS)) // 2
 
 
+def start_of(text: str, tokens: int) -> str:
+    """As much of a text as is sure to fit."""
+    text = text[: 4 * tokens]
+    while (size := estimate_generously(text)) > tokens:
+        text = text[: len(text) * tokens // size]
+    return text
+
+
 def clip(text: str, limit: int, *, length: int = 0, hint: str = "") -> str:
     """Keep the start and the end within `limit` characters, around a notice of what is missing.
 
@@ -90,3 +98,12 @@ def excerpt(text: str, query: str, limit: int) -> tuple[int, str]:
             start = max(0, min(found.start() - limit // 3, len(text) - limit))
             return start, text[start : start + limit]
     return 0, text[:limit]
+
+
+def fair_share(sizes: Sequence[int], total: int) -> int:
+    """The most that any one may have for all to fit in `total`, with the small ones kept whole."""
+    for index, size in enumerate(sorted(sizes)):
+        if size > (share := total // (len(sizes) - index)):
+            return share
+        total -= size
+    return total + max(sizes, default=0)

@@ -12,7 +12,7 @@ from msgspec import Struct, field
 from msgspec.structs import replace
 
 from perdure.core import events as ev
-from perdure.core.event import Record
+from perdure.core.event import ContentErased, Record, Source
 from perdure.core.request import Entry, Native, Prompt, Request, Settings, Stay, ToolCall
 from perdure.core.text import estimate_tokens
 from perdure.core.usage import Usage
@@ -87,6 +87,7 @@ class Turn(Struct):
 
 
 class SideCall(Struct):
+    seq: int
     purpose: str
     prompt: Prompt
     follow_up: bool
@@ -97,6 +98,7 @@ class SideCall(Struct):
 class Thread(Struct):
     head: int = 0
     requests: int = 0
+    erasures: int = 0
     view: View = field(default_factory=View)
     settings: dict[str, Settings] = field(default_factory=dict)
     inbox: list[Message] = field(default_factory=list)
@@ -126,6 +128,10 @@ class Thread(Struct):
     def attempts(self, call: str) -> Attempts:
         return self.side_calls[call].attempts if call else self.open_turn().attempts
 
+    def sources(self, call: str) -> tuple[Source, ...]:
+        """A side call's mark and outcome derive from its prompt."""
+        return (Source(seq := self.side_calls[call].seq, seq),) if call else ()
+
     def request(self, call: str, model: str) -> Request:
         """The request that a mark at the next position would stand for."""
         settings = self.settings[model]
@@ -148,6 +154,11 @@ class Thread(Struct):
         self.head = record.seq
         if rule := _RULES.get(type(record.event)):
             rule(self, record, record.event)
+
+    def _content_erased(self, record: Record, event: ContentErased) -> None:
+        self.erasures += 1
+        self.side_calls.clear()
+        self.view.start_afresh()
 
     def _message_received(self, record: Record, event: ev.MessageReceived) -> None:
         self.inbox.append(Message(record.seq, record.at_ms, event))
@@ -216,7 +227,7 @@ class Thread(Struct):
             raise ValueError(f"turn {turn.id} ends with a tool call unanswered")
         if event.status != "completed":
             self.view.add(Entry(record.seq, "assistant", NO_ANSWER[event.status], "note"))
-            self.view.anchor = None
+            self.view.anchor, self.view.failed_from = None, self.view.failed_from or turn.id
         self.turn = None
         self.cancelled.discard(turn.id)
         self.side_calls = {key: call for key, call in self.side_calls.items() if call.follow_up}
@@ -291,7 +302,7 @@ class Thread(Struct):
         attempts, turn.attempts = turn.attempts, Attempts(turn.attempts.spent)
         turn.steps += 1
         turn.asks.clear()
-        self.view.accepted = attempts.mark
+        self.view.accepted, self.view.failed_from = attempts.mark, 0
         self.view.on_trial.clear()
         self.view.anchor = Anchor(attempts.model, attempts.estimated, event.usage.input_tokens)
         calls = _calls(record.seq, event.calls, event.call_count)
@@ -328,7 +339,9 @@ class Thread(Struct):
         self.attempts(event.call).unanswered -= 1
 
     def _side_call_opened(self, record: Record, event: ev.SideCallOpened) -> None:
-        self.side_calls[event.call] = SideCall(event.purpose, event.prompt, event.follow_up)
+        self.side_calls[event.call] = SideCall(
+            record.seq, event.purpose, event.prompt, event.follow_up
+        )
 
     def _side_call_abandoned(self, record: Record, event: ev.SideCallAbandoned) -> None:
         del self.side_calls[event.call]
@@ -364,6 +377,7 @@ def _calls(seq: int, calls: tuple[ToolCall, ...], count: int) -> tuple[ToolCall,
 
 
 _RULES: dict[type, Callable[[Thread, Record, Any], None]] = {
+    ContentErased: Thread._content_erased,
     ev.MessageReceived: Thread._message_received,
     ev.MessageImported: Thread._message_imported,
     ev.MessageUnpinned: Thread._message_unpinned,

@@ -54,6 +54,7 @@ class View(Struct):
     has_files: bool = False  # now or earlier
     anchor: Anchor | None = None
     accepted: int = 0  # the position of the last request that was answered
+    failed_from: int = 0  # the first turn to end unanswered since then
 
     @property
     def tokens(self) -> int:
@@ -191,6 +192,11 @@ class View(Struct):
 
     def drop_native(self, event: ev.NativeDropped) -> None:
         self._edit(event.entries, lambda old: replace(old, native=None), event.on_trial)
+
+    def start_afresh(self) -> None:
+        """Nothing that a provider signed or counted holds any longer."""
+        self._unbind(0)
+        self.anchor = None
 
     def restore(self) -> None:
         self.entries = [self.on_trial.get(entry.id, entry) for entry in self.entries]

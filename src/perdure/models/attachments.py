@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from perdure.core.log import Logs
-from perdure.core.request import File, ModelInfo
-from perdure.core.text import clean, clip, estimate_tokens
+from perdure.core.request import RECALL, File, ModelInfo
+from perdure.core.text import clean, clip, estimate_tokens, fair_share
 from perdure.errors import InputError
 from perdure.models import images
 from perdure.models.providers import IMAGES
@@ -17,6 +17,8 @@ from perdure.models.providers import IMAGES
 MAX_BYTES = 100 * 2**20
 MAX_NAME_CHARS = 255
 TEXT_SHARE = 0.4  # of the window, for the text files of one message
+
+REST = f" A {RECALL} query finds them."
 
 K = TypeVar("K")
 
@@ -56,9 +58,9 @@ class Prepared(NamedTuple):
     files: tuple[File, ...]
     objects: list[bytes]
 
-    async def store(self, logs: Logs) -> tuple[File, ...]:
+    async def store(self, logs: Logs, log: str) -> tuple[File, ...]:
         for data in self.objects:
-            await logs.put_object(data)
+            await logs.put_object(data, log)
         return self.files
 
 
@@ -72,14 +74,14 @@ def prepare(attachments: Sequence[Attachment], model: ModelInfo) -> Prepared:
     """Blocks. An image that was scaled, or a text that was clipped, keeps its original too."""
     files: list[File] = []
     objects: dict[str, bytes] = {}
-    text_tokens = int((model.window or 2**30) * TEXT_SHARE) // max(1, len(attachments))
-    for attachment in attachments:
-        name, data = attachment.name, attachment._read()
-        media_type, text = _recognise(name, data)
+    read = [(a.name, data := a._read(), *_recognise(a.name, data)) for a in attachments]
+    sizes = [estimate_tokens(text) + 1 for *_, text in read if text is not None]
+    text_tokens = fair_share(sizes, int((model.window or 2**30) * TEXT_SHARE))
+    for name, data, media_type, text in read:
         shown, width, height, tokens = data, 0, 0, 0
         if text is not None:
             if (tokens := estimate_tokens(text) + 1) > text_tokens:
-                text = clip(text, len(text) * text_tokens // tokens)
+                text = clip(text, len(text) * text_tokens // tokens, hint=REST)
                 shown, tokens = text.encode(), estimate_tokens(text)
         elif media_type.startswith("image/"):
             shown, media_type, width, height = images.fit(name, data, media_type, model.settings)

@@ -46,6 +46,7 @@ class Flight:
             thread.attempts(call).retry,
             model.prices,
             body_hash,
+            sources=thread.sources(call),
         )
         self.position = thread.head + 1
         self.draft = draft
@@ -75,4 +76,5 @@ class Flight:
         )
 
     def interrupted(self) -> Sequence[Event]:
-        return [ev.ModelInterrupted(self.mark.ordinal, self.mark.call, self.draft.joined("text"))]
+        mark, partial = self.mark, self.draft.joined("text")
+        return [ev.ModelInterrupted(mark.ordinal, mark.call, partial, sources=mark.sources)]

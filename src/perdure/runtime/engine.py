@@ -15,7 +15,7 @@ from pathlib import Path
 from perdure.core.limits import Limits
 from perdure.core.log import LogInfo
 from perdure.core.mount import Mount
-from perdure.errors import PerdureError
+from perdure.errors import NotFound, PerdureError
 from perdure.models import lock
 from perdure.models.policy import Policy
 from perdure.models.pool import Pool
@@ -268,7 +268,7 @@ class Engine:
         except Exception as error:
             fault = error
             self._paused[seat.log.id] = now_ms() + FAULT_PAUSE_MS
-            if not seat.waiters:
+            if not (seat.waiters or isinstance(error, NotFound)):  # which means erased
                 trace = None if isinstance(error, PerdureError) else error
                 logger.error("Thread %r stopped: %s", seat.log.name, error, exc_info=trace)
         finally:

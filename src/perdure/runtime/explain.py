@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from perdure.core import events as ev
-from perdure.core.event import Record
+from perdure.core.event import ContentErased, Record
 from perdure.core.log import LogInfo
 from perdure.core.request import FRAME_TOKENS, Entry, Request
 from perdure.core.text import estimate_tokens
@@ -140,6 +140,9 @@ class _Ledger:
     def apply(self, record: Record) -> None:
         event, thread = record.event, self.replay.thread
         self._types[record.seq] = getattr(event, "type", "")
+        if any(file.original for file in getattr(event, "files", ())):
+            rule = "attachment clipped or scaled"
+            self.omissions.append(Omission(record.seq, event.type, rule, (record.seq,), 0))
         if isinstance(event, ev.InstructionsSet):
             self._set_at[f"section:{event.section}"] = record.seq
         elif isinstance(event, ev.SideCallOpened):
@@ -148,6 +151,8 @@ class _Ledger:
             self._set_at[event.type] = record.seq
         elif isinstance(event, ev.ModelCalled) and not event.call:
             self._previous, self._causes = (event.model, self._request(event.model)), []
+        elif isinstance(event, ContentErased):
+            self._previous, self._causes = None, [f"an erasure at {record.seq}"]
         if not (isinstance(event, ev.EDITS) and (thread.view.entries or self._previous)):
             thread.apply(record)
             return
@@ -183,7 +188,7 @@ class _Ledger:
 
     def cache(self, model: str, request: Request) -> tuple[str, tuple[str, ...]]:
         if self._previous is None:
-            return "first", ()
+            return "broken" if self._causes else "first", tuple(self._causes)
         if model != self._previous[0]:
             return "broken", (f"the model changed from {self._previous[0]}", *self._causes)
         if self._sent_part() == self._previous[1]:

@@ -5,6 +5,7 @@ import threading
 
 import msgspec
 
+from perdure.core.event import ContentErased
 from perdure.core.mount import FOLD_VERSION, Fold, Mount
 from perdure.core.thread import Thread
 from perdure.errors import StoreError
@@ -26,14 +27,21 @@ class Folds:
     async def take(self, store: Store, log: str) -> Fold:
         with self._lock:
             fold = self._recent.pop(log, None)
-        if fold is None or fold.thread.head > await store.head(log):  # restored from a backup
-            fold = Fold(self._mount)
-            fingerprint, snapshot = await store.get_snapshot(log) or ("", b"")
-            if fingerprint == self._mount.fingerprint:
-                with contextlib.suppress(msgspec.DecodeError):  # it is derived, so fold afresh
-                    fold = Fold(self._mount, snapshot)
-        await catch_up(store, log, fold)
+        head = await store.head(log)
+        if fold and fold.thread.head > head:  # restored from a backup
+            fold = None
+        while fold is None or not await catch_up(store, log, fold):
+            head = await store.head(log) if fold else head
+            fold = await self._start(store, log)
+            fold.read_at = head
         return fold
+
+    async def _start(self, store: Store, log: str) -> Fold:
+        fingerprint, snapshot = await store.get_snapshot(log) or ("", b"")
+        if fingerprint == self._mount.fingerprint:
+            with contextlib.suppress(msgspec.DecodeError):  # it is derived, so fold afresh
+                return Fold(self._mount, snapshot)
+        return Fold(self._mount)
 
     def keep(self, log: str, fold: Fold) -> None:
         with self._lock:
@@ -55,15 +63,20 @@ async def read_thread(store: Store, log: str) -> Thread:
     return thread
 
 
-async def catch_up(store: Store, log: str, fold: Fold) -> None:
+async def catch_up(store: Store, log: str, fold: Fold) -> bool:
+    """Returns False if the fold is void, because something in it has since been erased."""
+    void = False
     async for record in store.scan(log, fold.thread.head):
+        void = void or (type(record.event) is ContentErased and record.seq > fold.read_at)
         try:
-            fold.apply(record)
+            if not void:
+                fold.apply(record)
         except (ValueError, LookupError) as error:
             raise StoreError(
                 f"A thread's log is damaged at position {record.seq} ({error}). Run `perdure "
                 "verify`, and restore the store from a backup."
             ) from error
+    return not void
 
 
 async def snapshot_if_useful(store: Store, log: str, fold: Fold) -> None:
@@ -72,4 +85,4 @@ async def snapshot_if_useful(store: Store, log: str, fold: Fold) -> None:
     if thread.head - fold.snapshot_head > SNAPSHOT_EVENTS + 4 * len(thread.view.entries):
         fold.snapshot_head = thread.head
         with contextlib.suppress(StoreError):  # it is derived, so no turn stops for it
-            await store.put_snapshot(log, fold.mount.fingerprint, fold.snapshot())
+            await store.put_snapshot(log, fold.mount.fingerprint, fold.snapshot(), thread.head)

@@ -6,7 +6,8 @@ Recovery is this same loop on an old log.
 
 The fold runs ahead of the log during a pass. The commit is conditional on the head and on the
 lease: if input arrived meanwhile, the fold is rebuilt and the pass made again from the same
-outcomes, and if the lease was lost, nothing is recorded or started.
+outcomes, and if the lease was lost, nothing is recorded or started. After an erasure, what was
+worked out from the old content is thrown away, and is owed again.
 """
 
 import asyncio
@@ -21,13 +22,13 @@ from typing import Protocol, TypeVar, cast
 from perdure.core import events as ev
 from perdure.core import machine
 from perdure.core.attempts import Attempt, Wait
-from perdure.core.component import Effect, Moment
+from perdure.core.component import CHORE, Effect, Moment
 from perdure.core.event import Event, Record
-from perdure.core.log import HeadMoved, LogInfo
+from perdure.core.log import HeadMoved, LogInfo, SourceErased
 from perdure.core.mount import Fold
 from perdure.core.text import clean
 from perdure.core.thread import Thread
-from perdure.errors import StoreError
+from perdure.errors import NotFound, StoreError
 from perdure.models.draft import Draft
 from perdure.runtime.caller import Caller, Flight
 from perdure.runtime.folds import Folds, catch_up, snapshot_if_useful
@@ -74,7 +75,8 @@ class _Job:
     interrupted: Callable[[], Sequence[Event]]
     follow_up: bool
     flight: Flight | None = None
-    chore: bool = False  # there is no turn that it could fail
+    outward: bool = False  # a tool call or the conversation's request, which is not redone lightly
+    stale: bool = False  # it began before an erasure
     task: asyncio.Task[Sequence[Event]] | None = None
     cancelled: bool = False
 
@@ -84,6 +86,11 @@ class _Outcome:
     events: Sequence[Event]
     job: _Job | None = None
     saved: asyncio.Future[None] | None = None
+
+
+def _is_void(job: _Job | None, events: Sequence[Event]) -> bool:
+    """Whether work from before an erasure may hold something that is now erased."""
+    return bool(job and not job.outward) or any(event.sources for event in events)
 
 
 class Runner:
@@ -97,6 +104,7 @@ class Runner:
         self._lease = lease
         self._fold: Fold
         self._ahead = True  # the fold holds events that the log may not
+        self._erasures = 0
         self._newest = 0  # the highest head that the store has announced
         self._outbox = Outbox()
         self._services = Services(host, self)
@@ -171,7 +179,7 @@ class Runner:
                     self.stop()
         except BaseException:
             self._cancel(self._jobs.values())
-            with contextlib.suppress(StoreError):
+            with contextlib.suppress(StoreError, NotFound):
                 await self._host.store.release(self._lease)
             raise
         finally:
@@ -194,18 +202,33 @@ class Runner:
         except HeadMoved:
             self._newest = self.committed + 1
             return False
+        except SourceErased:
+            self._discard(lambda o: any(source.log for e in o.events for source in e.sources))
+            return False
         await snapshot_if_useful(self._host.store, self.log.id, self._fold)
         await self._sleep()
         return False
 
     async def _refresh(self) -> None:
         store, log = self._host.store, self.log.id
+        if not self._ahead and self._newest > self.committed:
+            self._ahead = not await catch_up(store, log, self._fold)
         if self._ahead:
             self._fold = await self._host.folds.take(store, log)
             self.inherited = min(self.inherited, self._fold.thread.head)
-        elif self._newest > self.committed:
-            await catch_up(store, log, self._fold)
         self._ahead, self.committed = False, self._fold.thread.head
+        if self._erasures != self.thread.erasures:
+            self._erasures = self.thread.erasures
+            for job in self._jobs.values():
+                job.stale = True
+            self._cancel([job for job in self._jobs.values() if not job.outward])
+            self._discard(lambda outcome: _is_void(outcome.job, outcome.events))
+
+    def _discard(self, void: Callable[[_Outcome], bool]) -> None:
+        for outcome in filter(void, self._outcomes):
+            outcome.events = ()
+            if outcome.saved:
+                outcome.saved.cancel()
 
     async def _pass(self) -> None:
         now, outcomes = now_ms(), self._outcomes[:]
@@ -369,7 +392,7 @@ class Runner:
                 partial(effect.run, self._services),
                 lambda: effect.interrupted,
                 follow_up,
-                chore=not (follow_up or self.thread.active),
+                outward=bool(effect.interrupted),
             )
         ]
 
@@ -379,7 +402,9 @@ class Runner:
         flight = Flight(self._host.caller, thread, encoded, draft)
         follow_up = bool(call) and thread.side_calls[call].follow_up
         run = partial(flight.run, lambda: self.thread)
-        return _Job(machine.attempt_key(call), run, flight.interrupted, follow_up, flight)
+        return _Job(
+            machine.attempt_key(call), run, flight.interrupted, follow_up, flight, outward=not call
+        )
 
     def _start(self, job: _Job) -> None:
         self._jobs[job.key] = job
@@ -405,7 +430,7 @@ class Runner:
             events = task.result()
         elif (
             job.flight
-            or job.chore
+            or job.key.startswith(CHORE)
             or isinstance(error, StoreError)
             or not isinstance(error, Exception)
         ):
@@ -416,7 +441,7 @@ class Runner:
             events = ()
         else:
             events = self._failure(error)
-        self._outcomes.append(_Outcome(events, job))
+        self._outcomes.append(_Outcome(() if job.stale and _is_void(job, events) else events, job))
         self.poke()
 
     def _failure(self, error: Exception) -> list[Event]:

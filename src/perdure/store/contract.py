@@ -36,13 +36,29 @@ class Lease(Struct, frozen=True):
     fence: int
 
 
+class Erasure(Struct, frozen=True):
+    """What to erase of an owner's. All that derives from it goes too, in whichever log."""
+
+    owner: str
+    everything: bool = False
+    logs: tuple[str, ...] = ()
+    events: tuple[Source, ...] = ()
+    spared: tuple[str, ...] = ()  # types of event that keep their content when a source goes
+
+
+class Reach(Struct, frozen=True):
+    """What an erasure takes: whole logs, the content of events in other logs, and objects."""
+
+    dropped: list[LogInfo]
+    blanked: list[tuple[LogInfo, list[Record]]]
+    objects: int
+
+
 class LeaseLost(Exception):
     """Another runner has taken the log. Nothing of the batch was written."""
 
 
 class Store(Logs, ABC):
-    location: str  # for messages
-
     @abstractmethod
     def append(
         self,
@@ -56,7 +72,7 @@ class Store(Logs, ABC):
     ) -> Awaitable[int]:
         """Write a batch and its standing in one transaction, and return the new head.
 
-        Raises LeaseLost, HeadMoved or KeyTaken, checked in that order.
+        Raises LeaseLost, HeadMoved, SourceErased or KeyTaken, checked in that order.
         """
 
     @abstractmethod
@@ -91,8 +107,25 @@ class Store(Logs, ABC):
         """The (log, position) of every event with a source that overlaps this one."""
 
     @abstractmethod
-    async def put_snapshot(self, log: str, fingerprint: str, data: bytes) -> None:
-        """Replace a log's snapshot. Snapshots are derived, and may be deleted at any time."""
+    async def erase(self, wanted: Erasure, *, dry_run: bool = False) -> Reach:
+        """In one transaction, put it all beyond any query. `scrub` is then owed.
+
+        A log that loses content gets a ContentErased event, and a dropped one leaves a tombstone.
+        """
+
+    @abstractmethod
+    async def scrub(self) -> str:
+        """Remove the bytes that erasures left. Returns why that is still owed, if it is.
+
+        Opening a store does it too.
+        """
+
+    @abstractmethod
+    async def put_snapshot(self, log: str, fingerprint: str, data: bytes, head: int) -> None:
+        """Replace a log's snapshot, unless an erasure past `head` has made this one void.
+
+        Snapshots are derived, and may be deleted at any time.
+        """
 
     @abstractmethod
     async def get_snapshot(self, log: str) -> tuple[str, bytes] | None:

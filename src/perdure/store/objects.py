@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+from collections.abc import Collection
 from pathlib import Path
 
 from perdure.errors import StoreError
@@ -12,15 +13,14 @@ class ObjectFolder:
     def __init__(self, root: Path) -> None:
         self._root = root
 
-    def put(self, data: bytes) -> str:
-        digest = hashlib.sha256(data).hexdigest()
+    def put(self, digest: str, data: bytes) -> None:
         path = self._root / digest
         if not self._root.is_dir():
             self._root.mkdir(exist_ok=True)
             _sync_folder(self._root.parent)
         # A damaged copy is written over, so that storing the bytes again restores the object.
         if not path.is_file() or path.read_bytes() != data:
-            handle, partial = tempfile.mkstemp(dir=self._root, suffix=".partial")
+            handle, partial = tempfile.mkstemp(".partial", digest, self._root)
             try:
                 with os.fdopen(handle, "wb") as file:
                     file.write(data)
@@ -30,7 +30,14 @@ class ObjectFolder:
             finally:
                 Path(partial).unlink(missing_ok=True)
         _sync_folder(self._root)
-        return digest
+
+    def remove(self, digests: Collection[str]) -> None:
+        """With any partial copy that a crash left."""
+        if digests and self._root.is_dir():
+            for path in self._root.iterdir():
+                if path.name[:64] in digests:
+                    path.unlink(missing_ok=True)
+            _sync_folder(self._root)
 
     def get(self, digest: str) -> bytes:
         path = self._root / digest

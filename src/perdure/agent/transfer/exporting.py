@@ -1,6 +1,7 @@
 """Threads as rows, one message at a time."""
 
 import base64
+import logging
 from collections.abc import AsyncGenerator
 from typing import Any
 
@@ -8,6 +9,7 @@ from perdure.agent.history import Said, find_thread, given_id, moment, transcrip
 from perdure.agent.inputs import checked_id
 from perdure.core.log import THREAD, LogInfo
 from perdure.core.request import File
+from perdure.errors import StoreError
 from perdure.models.attachments import sniff
 from perdure.store.contract import Store
 
@@ -53,7 +55,11 @@ async def _row(store: Store, log: LogInfo, said: Said) -> Json:
 
 async def _part(store: Store, file: File) -> Json:
     """The file as it was attached, before any scaling or clipping."""
-    data = await store.get_object(file.original or file.digest)
+    try:
+        data = await store.get_object(file.original or file.digest)
+    except StoreError as error:
+        logging.getLogger("perdure").warning("%s The export goes on without %r.", error, file.name)
+        return {"type": "text", "text": f"[The file {file.name!r} was missing from the store.]"}
     is_image = file.media_type.startswith("image/") and not file.text_tokens
     media_type = (is_image and sniff(data)) or file.media_type
     url = f"data:{media_type};base64,{base64.b64encode(data).decode()}"

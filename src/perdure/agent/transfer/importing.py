@@ -68,7 +68,7 @@ async def _write(store: Store, user: str, thread: Incoming, plan: _Plan) -> int:
         log = await store.open_log(THREAD, user, thread.name, agent=thread.agent)
         for row in plan.rows:
             for data in row.objects:
-                await store.put_object(data)
+                await store.put_object(data, log.id)
         with contextlib.suppress(HeadMoved):
             await store.append(log.id, [row.message for row in plan.rows], expected_head=plan.head)
             break

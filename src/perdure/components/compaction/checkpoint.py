@@ -10,17 +10,19 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from perdure.components.compaction import identifiers, prompts
-from perdure.components.compaction.boundary import Span
+from perdure.components.compaction.boundary import Span, stays
 from perdure.components.compaction.settings import CompactionSettings
 from perdure.components.compaction.summary import NoSummary, Summariser, Summary
 from perdure.core import events as ev
-from perdure.core.attempts import LEFT_OUT
+from perdure.core.attempts import is_set_aside
 from perdure.core.component import Runtime
 from perdure.core.event import Event, Source
 from perdure.core.request import RECALL, Entry, ModelInfo
 from perdure.core.text import clip
 from perdure.core.thread import NO_ANSWER
 from perdure.runtime.workers import in_thread
+
+CONTEXT_CHARS = 2000
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +50,9 @@ class Checkpoint:
             raise NoSummary("summary_too_long")
         return cut
 
-    async def bare(self, runtime: Runtime) -> ev.PrefixCut:
+    async def bare(self, runtime: Runtime, so_far: Summary | None) -> ev.PrefixCut:
         earlier, known = await self._earlier(runtime)
+        earlier = so_far or earlier
         text = f"{earlier.text.removesuffix(prompts.NO_SUMMARY).strip()}\n{prompts.NO_SUMMARY}"
         summary = Summary(text.strip(), earlier.sources)
         return await self._cut("no summary", summary, known, await self._originals(runtime))
@@ -102,8 +105,14 @@ class Checkpoint:
             for entry in self.span.entries
             if entry.kind == "message" or (entry.kind == "note" and entry.stay != "transient")
         ]
-        stubs = [entry for entry in entries if entry.length and entry.text != LEFT_OUT]
+        stubs = [
+            e for e in self.span.dropped if e.length and e.kind != "summary" and not is_set_aside(e)
+        ]
         whole = {entry.id: entry for entry in await asyncio.gather(*map(original, stubs))}
+        for entry in entries:
+            if stays(entry, self.span.turn):  # it is only context
+                text = clip(entry.text, CONTEXT_CHARS, length=entry.length)
+                whole[entry.id] = replace(entry, text=text, files=())
         return [whole.get(entry.id, entry) for entry in entries]
 
 
@@ -113,5 +122,5 @@ async def _at(runtime: Runtime, entry: Entry) -> Event:
 
 
 def _says_something(entry: Entry) -> bool:
-    filler = entry.id < 0 or entry.text in (LEFT_OUT, *NO_ANSWER.values())
+    filler = entry.id < 0 or is_set_aside(entry) or entry.text in NO_ANSWER.values()
     return bool(entry.calls or entry.files or (entry.text.strip() and not filler))

@@ -16,7 +16,7 @@ from functools import partial
 from msgspec import Struct, field
 
 from perdure.components.compaction import trimming
-from perdure.components.compaction.boundary import choose_span, stays, tokens
+from perdure.components.compaction.boundary import Span, choose_span, tokens
 from perdure.components.compaction.checkpoint import Checkpoint
 from perdure.components.compaction.events import (
     CompactionFinished,
@@ -25,30 +25,27 @@ from perdure.components.compaction.events import (
     SummaryRefused,
 )
 from perdure.components.compaction.recall import recall_tool
+from perdure.components.compaction.room import Room, request_size
 from perdure.components.compaction.settings import CompactionSettings
-from perdure.components.compaction.summary import NoSummary
+from perdure.components.compaction.summary import PASSING, NoSummary
 from perdure.core import events as ev
-from perdure.core.attempts import UNAVAILABLE
-from perdure.core.component import Component, Effect, Moment, Runtime, Tool, Work
-from perdure.core.event import Event, Record
+from perdure.core.component import CHORE, Component, Effect, Moment, Runtime, Tool, Work
+from perdure.core.event import ContentErased, Event, Record
 from perdure.core.machine import fail
 from perdure.core.request import Entry, ModelInfo
-from perdure.core.text import estimate_generously, estimate_tokens
 from perdure.core.thread import Thread, Turn
 from perdure.core.view import View
 from perdure.errors import ConfigError
 from perdure.models.model import as_models
 
-LABEL_TOKENS = 60  # around a summary
-
 
 class _State(Struct):
     tries: int = 0  # at a summary, ever: it makes each one's key new
-    refusals: int = 0  # since the last cut or request
     refused_at_tokens: int = 0  # the view's size at the last refusal since the last cut
     cut_after: int = -1  # the view's `accepted` at the last cut
     started: int = 0  # the history's size when the compaction for this request began
     has_left_out: bool = False
+    set_aside: bool = False  # on trial, so the tools must not change yet
     requests: list[CompactionRequested] = field(default_factory=list)
 
 
@@ -81,7 +78,11 @@ class Compaction(CompactionSettings, Component[_State]):
     def fold(self, state: _State, record: Record, thread: Thread) -> None:
         event = record.event
         if (type(event) is ev.ModelCalled and not event.call) or type(event) is ev.TurnStarted:
-            state.started = state.refusals = 0
+            state.started = 0
+        elif type(event) is ev.ModelReplied:
+            state.has_left_out |= state.set_aside
+        elif type(event) is ev.EntriesReplaced or type(event) is ev.EntriesRestored:
+            state.set_aside = type(event) is ev.EntriesReplaced
         elif type(event) is ev.MessageReceived or type(event) is ev.ToolReturned:
             state.has_left_out |= any(file.text_tokens and file.original for file in event.files)
         elif type(event) is ev.EntriesClipped:
@@ -90,11 +91,13 @@ class Compaction(CompactionSettings, Component[_State]):
             state.started, state.has_left_out = event.history_tokens, True
         elif type(event) is ev.PrefixCut:
             state.tries, state.cut_after = state.tries + 1, thread.view.accepted
-            state.refusals = state.refused_at_tokens = 0
+            state.refused_at_tokens = 0
             state.has_left_out = True
         elif type(event) is SummaryRefused:
-            state.tries, state.refusals = state.tries + 1, state.refusals + 1
+            state.tries += 1
             state.refused_at_tokens = thread.view.tokens
+        elif type(event) is ContentErased:
+            state.tries += 1  # a recorded answer may be gone
         elif type(event) is CompactionRequested:
             state.requests.append(event)
         elif type(event) is CompactionFinished:
@@ -104,7 +107,7 @@ class Compaction(CompactionSettings, Component[_State]):
         return self.tools if state.has_left_out else ()
 
     def chores(self, state: _State, moment: Moment) -> Work:
-        return self._on_demand(state, moment, "compaction:chore") if state.requests else ()
+        return self._on_demand(state, moment, CHORE + self.name) if state.requests else ()
 
     def prepare(self, state: _State, moment: Moment) -> Work:
         if state.requests:
@@ -119,60 +122,35 @@ class Compaction(CompactionSettings, Component[_State]):
             pruned = trimming.prune(finished) if self.prune_every_turn else []
             if work := pruned or trimming.clip_history(view, turn.id, self):
                 return work
-        size, share = _size(view, model), self.stub_target if state.started else 1
+        size, share = request_size(view, model), self.stub_target if state.started else 1
         if size + model.reserve <= share * self.threshold * (model.window or 0):
             return ()
-        return self._shrink(state, moment, model, size)
+        return self._shrink(state, moment, model, size + model.reserve <= (model.window or 0))
 
-    def _shrink(self, state: _State, moment: Moment, model: ModelInfo, size: int) -> Work:
-        view, turn, window = moment.thread.view, moment.turn, model.window or 0
-        fits, density = size + model.reserve <= window, max(1, size / max(1, view.tokens))
-        # From here on, sizes are in the view's own estimate.
-        fixed = view.fixed_tokens + sum(
-            t.spec.tokens() for t in self.tools if not state.has_left_out
-        )
-        limit = int((window - model.reserve) / density) - 1 - fixed
-        target = int((self.threshold * window - model.reserve) / density) - fixed
-        most = limit - int(self.summary_tokens(model) / density) - self.list_tokens(model)
-        checkpoint_tokens = tokens([entry for entry in view.entries if entry.kind == "summary"])
-        keep = int(
-            self.keep * (min(state.started or view.entry_tokens, target) - checkpoint_tokens)
-        )
-        span = choose_span(view.entries, turn.id, keep, most - LABEL_TOKENS)
-        least = self.min_span * window / density
-        if limit <= 0:
+    def _shrink(self, state: _State, moment: Moment, model: ModelInfo, fits: bool) -> Work:
+        view, turn = moment.thread.view, moment.turn
+        recall = 0 if state.has_left_out else sum(tool.spec.tokens() for tool in self.tools)
+        if (room := Room.of(view, model, self, recall)).limit <= 0:
             return ()  # no history is small enough; the core names what is too large
+        span = room.span(view, turn.id, self.keep, state.started or view.entry_tokens)
         if not state.started:
             going = [entry for entry in span.dropped if entry.id < view.accepted]
             light = trimming.prune(_finished(view, turn.id), going)
-            light += trimming.stub_results(span, view.accepted, self)
-            # Any edit costs the cache, so it must save enough, or come with a summary that does.
-            saved = trimming.saving(view, light)
-            if light and (not fits or max(saved, tokens(span.new) - saved) >= least):
-                return [CompactionStarted(view.entry_tokens), *light]
-            if light:
-                return ()
+            if light := light + trimming.stub_results(span, view.accepted, self):
+                # Any edit costs the cache, so it must save enough, or come with a summary.
+                saved = trimming.saving(view, light)
+                pays = not fits or max(saved, tokens(span.new) - saved) >= room.least
+                return [CompactionStarted(view.entry_tokens), *light] if pays else ()
         if fits:
-            waits = state.refused_at_tokens and view.tokens < state.refused_at_tokens + least
-            if state.cut_after == view.accepted or waits or tokens(span.new) < max(least, 1):
+            waits = state.refused_at_tokens and view.tokens < state.refused_at_tokens + room.least
+            if state.cut_after == view.accepted or waits or tokens(span.new) < room.least:
                 return ()
-        elif not span.new:  # only a summary is left, and what must stay
-            return trimming.clip_to_fit(view.entries, limit, self)
-        elif not span.keep_from and (clips := self._clip_newest(view.entries, turn, most)):
-            return clips
-        checkpoint = Checkpoint(span, model, self, state.tries, density)
-        last_try = not fits and state.refusals + 1 >= self.summary_tries
-        return [Effect(self.name, partial(_cut, checkpoint, turn, fits, last_try))]
-
-    def _clip_newest(self, entries: Sequence[Entry], turn: Turn, room: int) -> list[Event]:
-        """If the newest results alone are too much, clips of them are more use than a summary."""
-        start = max((index for index, entry in enumerate(entries) if entry.calls), default=-1)
-        if entries[-1].role != "tool":
-            return []
-        needed = [entry for entry in entries if stays(entry, turn.id)] + [entries[start]]
-        return trimming.clip_to_fit(
-            entries[start + 1 :], room - LABEL_TOKENS - tokens(needed), self
-        )
+        elif isinstance(remedy := room.squeeze(view, span, self), Span):
+            span = remedy
+        else:
+            return remedy
+        checkpoint = Checkpoint(span, model, self, state.tries, room.density)
+        return [Effect(self.name, partial(_cut, checkpoint, turn, fits))]
 
     def _on_demand(self, state: _State, moment: Moment, key: str) -> Work:
         asked, thread = state.requests[0], moment.thread
@@ -191,29 +169,21 @@ class Compaction(CompactionSettings, Component[_State]):
         return [Effect(key, partial(_cut_on_demand, checkpoint, asked.id))]
 
 
-def _size(view: View, model: ModelInfo) -> int:
-    """Results that no provider has counted yet are often data, which the estimate is low on."""
-    results = [entry.text for entry in view.unproven() if entry.role == "tool"]
-    return view.size(model.id) + sum(estimate_generously(t) - estimate_tokens(t) for t in results)
-
-
 def _finished(view: View, turn: int) -> list[Entry]:
     """The entries of turns that have ended. With no open turn, all of them."""
     return [entry for entry in view.entries if entry.id < turn or not turn]
 
 
-async def _cut(
-    checkpoint: Checkpoint, turn: Turn, fits: bool, last_try: bool, runtime: Runtime
-) -> Sequence[Event]:
+async def _cut(checkpoint: Checkpoint, turn: Turn, fits: bool, runtime: Runtime) -> Sequence[Event]:
     try:
         return [await checkpoint.summarised(runtime)]
     except NoSummary as refusal:
         refused = SummaryRefused(refusal.cause)
         # History is not given up over a fault that will pass, or that a person can put right.
-        if not fits and (refusal.cause in UNAVAILABLE or refusal.cause == "auth_failed"):
+        if not fits and refusal.cause in PASSING:
             detail = f"The conversation needs a summary to go on, and {refusal.detail}"
             return [refused, fail(turn, refusal.cause, detail)]
-        return [refused, await checkpoint.bare(runtime)] if last_try else [refused]
+        return [refused] if fits else [refused, await checkpoint.bare(runtime, refusal.so_far)]
 
 
 async def _cut_on_demand(checkpoint: Checkpoint, asked: str, runtime: Runtime) -> Sequence[Event]:

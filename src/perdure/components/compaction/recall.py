@@ -1,19 +1,18 @@
 """The tool with which a model searches its own thread's log, and reads any entry back."""
 
-import json
-from datetime import UTC, datetime
 from functools import partial
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from perdure.components.citing import byline
 from perdure.components.compaction.prompts import RECALL_DESCRIPTION
 from perdure.core import events as ev
 from perdure.core.component import Found, OwnTool, Place, Runtime
-from perdure.core.event import Event, Record, Source, Words
+from perdure.core.event import Record, Source, Words
 from perdure.core.log import THREAD, Match, spell_out
-from perdure.core.request import RECALL, ToolSpec
-from perdure.core.text import excerpt
+from perdure.core.request import RECALL
+from perdure.core.text import excerpt, start_of
 from perdure.core.thread import Thread
 from perdure.errors import StoreError
 
@@ -21,15 +20,6 @@ MAX_HITS = 8
 MIN_HIT_CHARS = 200
 FRAME_CHARS = 200  # for the lines around a page
 LOOK_AHEAD = 50  # events, for the entry that follows
-
-_PARAMETERS = {
-    "type": "object",
-    "properties": {
-        "query": {"type": "string"},
-        "handle": {"type": "integer"},
-        "offset": {"type": "integer"},
-    },
-}
 
 
 class Arguments(Struct, forbid_unknown_fields=True):
@@ -39,19 +29,19 @@ class Arguments(Struct, forbid_unknown_fields=True):
 
 
 def recall_tool(max_chars: int) -> OwnTool:
-    parameters = json.dumps(_PARAMETERS, separators=(",", ":"))
-    spec = ToolSpec(RECALL, RECALL_DESCRIPTION, parameters, optional=True)
-    return OwnTool(spec, Arguments, partial(_recall, max_chars))
+    return OwnTool.of(RECALL, RECALL_DESCRIPTION, Arguments, partial(_recall, max_chars))
 
 
 async def _recall(
     max_chars: int, runtime: Runtime, thread: Thread, place: Place, arguments: Arguments
 ) -> Found:
     # An eighth of the window at most, so that reading a page does not push it out again.
-    room = min(max_chars, (runtime.models("")[0].window or 0) // 2)
-    room = max(MIN_HIT_CHARS, room - FRAME_CHARS)
+    tokens = max(MIN_HIT_CHARS, (runtime.models("")[0].window or 0) // 8)
+    room = max(MIN_HIT_CHARS, min(max_chars, 4 * tokens) - FRAME_CHARS)
     if arguments.handle:
-        return await _read(runtime, thread, arguments.handle, max(0, arguments.offset), room)
+        return await _read(
+            runtime, thread, arguments.handle, max(0, arguments.offset), room, tokens
+        )
     if not arguments.query.strip():
         return Found("Give a query to search for, or the handle of an entry to read.", error=True)
     log = runtime.log
@@ -70,12 +60,14 @@ async def _recall(
 
 
 def _hit(match: Match, query: str, room: int) -> str:
-    head = f"[handle={match.record.seq} offset={{}}, {_about(match.record)}]\n"
+    head = f"[handle={match.record.seq} offset={{}}, {byline(match.record)}]\n"
     start, text = excerpt(match.passage, query, room - len(head) - 10)
     return head.format(match.offset + start) + text
 
 
-async def _read(runtime: Runtime, thread: Thread, handle: int, offset: int, room: int) -> Found:
+async def _read(
+    runtime: Runtime, thread: Thread, handle: int, offset: int, room: int, tokens: int
+) -> Found:
     inside = 0 < handle <= thread.head
     records = (
         await runtime.logs.read(runtime.log.id, handle - 1, limit=LOOK_AHEAD) if inside else []
@@ -89,14 +81,14 @@ async def _read(runtime: Runtime, thread: Thread, handle: int, offset: int, room
         text = await spell_out(runtime.logs, words)
     except StoreError:
         return Found(f"The content of entry {record.seq} is missing from the store.", error=True)
-    end = min(len(text), offset + room)
-    if offset > end:
+    end = offset + len(start_of(text[offset : offset + room], tokens))
+    if offset > len(text):
         return Found(f"Entry {record.seq} has only {len(text):,} characters.", error=True)
     if end < len(text):
         then = f"\n[{RECALL}(handle={record.seq}, offset={end}) reads on]"
     else:
         then = f"\n[The next entry has handle {later[0][0].seq}]" if later else ""
-    head = f"[handle={record.seq}, {_about(record)}, characters {offset} to {end} of {len(text)}]"
+    head = f"[handle={record.seq}, {byline(record)}, characters {offset} to {end} of {len(text)}]"
     files = () if offset else getattr(record.event, "files", ())
     media = tuple(replace(file, hidden="") for file in files if not file.text_tokens)
     return Found(f"{head}\n{text[offset:end]}{then}", (Source(record.seq, record.seq),), media)
@@ -110,13 +102,3 @@ def _words(record: Record, handle: int) -> Words | None:
     if record.seq == handle and isinstance(event, ev.ToolReturned) and event.echo:
         return Words(event.text)
     return event.words()
-
-
-def _about(record: Record) -> str:
-    at_ms = (record.event.words() or Words("")).at_ms or record.at_ms
-    return f"{_speaker(record.event)}, {datetime.fromtimestamp(at_ms / 1000, UTC).date()}"
-
-
-def _speaker(event: Event) -> str:
-    kinds = {ev.MessageReceived: "user", ev.ModelReplied: "assistant", ev.ToolReturned: "tool"}
-    return kinds.get(type(event)) or getattr(event, "role", "summary")

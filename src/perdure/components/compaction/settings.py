@@ -35,7 +35,7 @@ class CompactionSettings:
     """For all the results of one reply together."""
     max_summary_tokens: int = 16_000
     summary_tries: int = 2
-    """Refused summaries in a row before a request that cannot fit is cut without one."""
+    """At each part of a summary. After that, a request that cannot fit is cut without the rest."""
     summary_tool_chars: int | None = None
     """If set, the summariser sees no more than this of each call and each result."""
     summary_message_chars: int = 400_000

@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from perdure.components.compaction import prompts
 from perdure.components.compaction.settings import CompactionSettings
 from perdure.core import events as ev
-from perdure.core.attempts import OVERFLOW, REJECTED
+from perdure.core.attempts import OVERFLOW, REJECTED, UNAVAILABLE
 from perdure.core.component import Runtime
 from perdure.core.event import Source, Words
 from perdure.core.log import spell_out
 from perdure.core.request import Entry, File, ModelInfo, Prompt
-from perdure.core.text import clip, estimate_generously
+from perdure.core.text import clip, estimate_generously, start_of
 from perdure.errors import StoreError
 from perdure.models.attachments import excess
 from perdure.runtime.outbox import ATTACHMENT_MISSING
@@ -24,12 +24,7 @@ from perdure.runtime.outbox import ATTACHMENT_MISSING
 FILL = 0.9  # of the room in the summariser's window; the rest absorbs errors of the estimate
 MIN_PART_TOKENS = 50
 MAX_HALVINGS = 3
-
-
-class NoSummary(Exception):
-    def __init__(self, cause: str, detail: str = "") -> None:
-        self.cause = cause
-        self.detail = detail
+PASSING = frozenset({*UNAVAILABLE, "auth_failed"})  # faults that pass, or that a person puts right
 
 
 class Line(NamedTuple):
@@ -45,6 +40,15 @@ class Summary(NamedTuple):
     sources: tuple[Source, ...] = ()
 
 
+class NoSummary(Exception):
+    """`so_far` is the summary of the parts before the one that failed, if there were any."""
+
+    def __init__(self, cause: str, detail: str = "", so_far: Summary | None = None) -> None:
+        self.cause = cause
+        self.detail = detail
+        self.so_far = so_far
+
+
 @dataclass(frozen=True, slots=True)
 class Summariser:
     """`density` is how many tokens the model counts for each that we estimate."""
@@ -58,20 +62,26 @@ class Summariser:
 
     async def summarise(self, earlier: Summary, entries: Sequence[Entry]) -> Summary:
         rest = deque([line for entry in entries async for line in self._lines(entry)])
-        summary, done, halvings = earlier, 0, 0
+        if earlier.text and 2 * self._room(earlier.text) < self._room(
+            ""
+        ):  # it was written for a larger window
+            rest.appendleft(Line(earlier.sources[0].first, prompts.EARLIER.format(earlier.text)))
+            earlier = Summary("")
+        summary, asked, failures, halvings = earlier, 0, 0, 0
         while rest:
             part = self._take(rest, self._room(summary.text) >> halvings)
-            reply = await self._ask(summary, part, done)
-            if isinstance(reply, ev.ModelReplied):
-                summary = Summary(_checked(reply), await self._position(reply))
-                done += sum(len(line.text) for line in part)
-            elif reply.cause in (REJECTED, ATTACHMENT_MISSING) and any(line.file for line in part):
-                rest.extendleft(line._replace(file=None) for line in reversed(part))
-            elif reply.cause == OVERFLOW and halvings < MAX_HALVINGS:
-                rest.extendleft(reversed(part))
+            reply, asked = await self._ask(summary, part, asked), asked + 1
+            if not (cause := _fault(reply)) and isinstance(reply, ev.ModelReplied):
+                summary, failures = Summary(reply.text.strip(), await self._position(reply)), 0
+                continue
+            if cause in (REJECTED, ATTACHMENT_MISSING) and any(line.file for line in part):
+                part = [line._replace(file=None) for line in part]
+            elif cause == OVERFLOW and halvings < MAX_HALVINGS:
                 halvings += 1
-            else:
-                raise NoSummary(reply.cause, reply.detail)
+            elif (failures := failures + 1) >= self.settings.summary_tries or cause in PASSING:
+                so_far = summary if summary is not earlier else None
+                raise NoSummary(cause, getattr(reply, "detail", ""), so_far)
+            rest.extendleft(reversed(part))
         return summary
 
     async def _lines(self, entry: Entry) -> AsyncIterator[Line]:
@@ -131,12 +141,12 @@ class Summariser:
         return part
 
     async def _ask(
-        self, summary: Summary, part: Sequence[Line], done: int
+        self, summary: Summary, part: Sequence[Line], asked: int
     ) -> ev.ModelReplied | ev.SideCallAbandoned:
         prompt = self._prompt(summary.text, part)
         entries = sorted({line.entry for line in part if line.entry > 0})
         # If settings changed across a crash, a recorded answer must not stand for another part.
-        shape = f"{done}:{entries}:{len(prompt.text)}:{len(prompt.files)}"
+        shape = f"{asked}:{entries}:{len(prompt.text)}:{len(prompt.files)}"
         call = f"{self.key}:{hashlib.sha256(shape.encode()).hexdigest()[:12]}"
         sources = (*summary.sources, *(Source(entry, entry) for entry in entries))
         opened = ev.SideCallOpened(call, "summary", prompt=prompt, sources=sources)
@@ -147,10 +157,12 @@ class Summariser:
         return (Source(record.seq, record.seq),) if record else ()
 
 
-def _checked(reply: ev.ModelReplied) -> str:
-    if reply.truncated or reply.call_count:
-        raise NoSummary("summary_truncated" if reply.truncated else "summary_called_tools")
-    return reply.text.strip()
+def _fault(reply: ev.ModelReplied | ev.SideCallAbandoned) -> str:
+    if isinstance(reply, ev.SideCallAbandoned):
+        return reply.cause
+    return (
+        "summary_truncated" if reply.truncated else "summary_called_tools" * bool(reply.call_count)
+    )
 
 
 def _spoken(entry: Entry, tool_chars: int | None) -> Iterator[str]:
@@ -167,7 +179,5 @@ def _spoken(entry: Entry, tool_chars: int | None) -> Iterator[str]:
 
 def _start(text: str, tokens: int) -> str:
     """As much as fits, ending between words where there are any."""
-    text = text[: 4 * tokens]
-    while (size := estimate_generously(text)) > tokens:
-        text = text[: len(text) * tokens // size]
+    text = start_of(text, tokens)
     return text[: max(text.rfind(" ", -100), text.rfind("\n", -100)) + 1 or None]

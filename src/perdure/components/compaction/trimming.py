@@ -1,5 +1,6 @@
 """The ways to make a request smaller that need no model: clips, stubs and pruning."""
 
+import bisect
 from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
@@ -9,7 +10,7 @@ from perdure.components.compaction.settings import MIN_CLIP_CHARS, CompactionSet
 from perdure.core import events as ev
 from perdure.core.event import Event, Record
 from perdure.core.request import Entry
-from perdure.core.text import estimate_tokens
+from perdure.core.text import estimate_tokens, fair_share
 from perdure.core.thread import Thread
 from perdure.core.view import View
 
@@ -29,14 +30,9 @@ def clip_results(view: View, settings: CompactionSettings, inline_chars: int) ->
         return []
     # Below the inline clip, whose own notice has no handle.
     limit, reason = min(settings.max_result_chars, inline_chars - 100), "long result"
-    lengths = sorted(len(entry.text) for entry in results)
-    left = settings.max_step_chars
-    for index, length in enumerate(lengths):
-        share = max(MIN_CLIP_CHARS, left // (len(lengths) - index))
-        if share < min(length, limit):
-            limit, reason = share, "step budget"
-            break
-        left -= min(length, limit)
+    share = fair_share([min(len(entry.text), limit) for entry in results], settings.max_step_chars)
+    if share < limit and any(len(entry.text) > share for entry in results):
+        limit, reason = max(MIN_CLIP_CHARS, share), "step budget"
     return _clip(results[::-1], limit, reason, settings)
 
 
@@ -51,19 +47,22 @@ def clip_history(view: View, turn: int, settings: CompactionSettings) -> list[Ev
     ]
 
 
-def clip_to_fit(entries: Sequence[Entry], room: int, settings: CompactionSettings) -> list[Event]:
-    """Clip the longest of `entries` to one length, the greatest at which all of them fit."""
+def clip_to_fit(
+    entries: Sequence[Entry], room: int, settings: CompactionSettings, least: int
+) -> list[Event]:
+    """Clip the longest of `entries` to the greatest length, from `least` up, at which all fit."""
     loose = [entry for entry in entries if entry.stay != "pinned"]
     if tokens(entries) <= room or not loose:
         return []
     texts = [(len(entry.text), estimate_tokens(entry.text)) for entry in loose]
     room += sum(size for _, size in texts) - tokens(entries)
-    low, high = MIN_CLIP_CHARS, max(length for length, _ in texts) - 1
-    while low < high:
-        middle = (low + high + 1) // 2
-        needed = sum(1 + size * min(1, middle / max(1, length)) for length, size in texts)
-        low, high = (middle, high) if needed <= room else (low, middle - 1)
-    return _clip(loose, low, "does not fit", settings)
+
+    def needed(limit: int) -> float:
+        return sum(1 + size * min(1, limit / max(1, length)) for length, size in texts)
+
+    limits = range(least, max(length for length, _ in texts))
+    count = bisect.bisect_right(limits, float(room), key=needed)
+    return _clip(loose, limits[count - 1], "does not fit", settings) if count else []
 
 
 def prune(finished: Sequence[Entry], going: Sequence[Entry] = ()) -> list[Event]:

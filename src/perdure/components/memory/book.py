@@ -1,53 +1,99 @@
-"""A user's memories: a log of their own, its fold, and the rules for adding to it."""
+"""The fold of a user's memory log.
 
-import secrets
-from collections.abc import Callable, Sequence
-from datetime import UTC, datetime
-from typing import Literal, get_args
+    proposed --> pending --accepted--> active --superseded, deleted or withdrawn--> (history)
+                    '--rejected-->     ^  |  '--questioned--> still in force, until that is decided
+    added -----------------------------'  '--edited--> the same, with a new wording
 
-from msgspec import Struct
+Every change pushes the memory's previous state, and `undone` pops it.
+"""
 
-from perdure.core.event import ERASED, Content, Event, Source, stored
-from perdure.core.log import HeadMoved, Logs
-from perdure.core.text import clean
-from perdure.errors import InputError
+import bisect
+import contextlib
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Literal, NamedTuple
 
-MEMORY = "memory"  # the kind of log
-MAX_MEMORY_CHARS = 1000
+from perdure.components.memory.events import (
+    MEMORY,
+    Action,
+    MemoriesOutdated,
+    MemoryChanged,
+    MemoryKind,
+    MemorySwitched,
+    MemoryWritten,
+)
+from perdure.core.event import ContentErased, Event, Record, Source
+from perdure.core.log import THREAD, HeadMoved, LogInfo, Logs
+from perdure.core.text import clean, estimate_tokens
+from perdure.errors import NotFound
 
-MemoryKind = Literal["rule", "fact"]
+CACHED_MEMORIES = 200_000
+CACHED_USERS = 1000
+
+Status = Literal[
+    "active", "pending", "questioned", "superseded", "deleted", "withdrawn", "rejected", "undone"
+]
+IN_FORCE = ("active", "questioned")
+_TAKES_AWAY = ("edited", "deleted", "withdrawn", "undone", "accepted")
 
 
-@stored("MemoryAdded")
-class MemoryAdded(Event, frozen=True):
-    """Its source is the message that `quote` is from. One added by hand has neither."""
-
-    id: str
-    kind: MemoryKind
-    text: Content[str] = ERASED
-    quote: Content[str] = ""
-    thread: Content[str] = ""
-    message_id: Content[str] = ""
-
-
-class Remembered(Struct, frozen=True):
-    """A memory: a rule for how to behave, or a fact about the user."""
-
-    id: str
+class Wording(NamedTuple):
+    seq: int
     kind: MemoryKind
     text: str
-    at: datetime
-    quote: str | None
-    thread: str | None
-    message_id: str | None
 
 
-class Item(Struct, frozen=True):
-    """A memory with its place in the user's log, and the log of the thread it was learned in."""
+class Change(NamedTuple):
+    seq: int
+    at_ms: int
+    event: MemoryChanged
+    wording: Wording
 
-    memory: Remembered
-    source: Source
-    learned_in: str
+
+class State(NamedTuple):
+    status: Status
+    wording: Wording
+    by: Change | None  # None before the first
+
+
+class Item:
+    """One memory. `origin` is the message that it was drawn from, if any."""
+
+    __slots__ = ("changes", "id", "origin", "stack", "tokens")
+
+    def __init__(self, id: str, wording: Wording, origin: Source | None) -> None:
+        self.id = id
+        self.origin = origin
+        self.stack = [State("undone", wording, None)]
+        self.changes: list[Change] = []
+        self.tokens = 0
+
+    @property
+    def status(self) -> Status:
+        return self.stack[-1].status
+
+    @property
+    def wording(self) -> Wording:
+        return self.stack[-1].wording
+
+    @property
+    def latest(self) -> Change | None:
+        """The newest change that has not been undone."""
+        return self.stack[-1].by
+
+    @property
+    def supersedes(self) -> str:
+        made = (s.by.event for s in reversed(self.stack) if s.by)
+        return next((e.other for e in made if e.action in ("added", "proposed", "accepted")), "")
+
+    @property
+    def superseded_by(self) -> str:
+        return self.latest.event.other if self.latest and self.status == "superseded" else ""
+
+    @property
+    def said_ms(self) -> int:
+        """When the user last spoke to it, in a message or by hand."""
+        return self.latest.event.said_ms or self.latest.at_ms if self.latest else 0
 
 
 def normalise(text: str) -> str:
@@ -56,68 +102,161 @@ def normalise(text: str) -> str:
 
 def gist(text: str) -> str:
     """What two spellings of one memory have in common."""
-    return normalise(text).casefold().rstrip(".!")
-
-
-def new_id() -> str:
-    return f"m{secrets.token_hex(4)}"
+    return normalise(text).casefold().rstrip(".!\u3002")
 
 
 class Book:
-    """The fold of one user's memory log, read on from where it stopped."""
+    """One user's memories, read on from where it stopped. An empty `log` has none yet."""
 
-    def __init__(self, log: str) -> None:
+    def __init__(self, log: str = "", owner: str = "") -> None:
         self.log = log
+        self.owner = owner
+        self._clear()
+
+    def _clear(self) -> None:
         self.head = 0
-        self.items: list[Item] = []  # oldest first
-        self.by_gist: dict[str, Item] = {}
+        self.items: dict[str, Item] = {}  # oldest first, and none that is erased
+        self.in_force: dict[MemoryKind, dict[str, Item]] = {"rule": {}, "fact": {}}
+        self.by_gist: dict[str, Item] = {}  # in force or pending
+        self._written: dict[str, Wording] = {}
+        self._changed: list[tuple[int, str]] = []
+        self._switches: list[int] = []  # the times at which it went off, on, off...
+
+    def __len__(self) -> int:
+        return sum(map(len, self.in_force.values()))
+
+    @property
+    def on(self) -> bool:
+        return len(self._switches) % 2 == 0
+
+    def was_on(self, at_ms: int) -> bool:
+        return bisect.bisect_right(self._switches, at_ms) % 2 == 0
+
+    def source(self, item: Item) -> Source:
+        return Source(item.wording.seq, item.wording.seq, self.log)
+
+    def newest_first(self) -> Iterator[Item]:
+        """Those in force, rules before facts."""
+        for items in self.in_force.values():
+            yield from reversed(items.values())
+
+    def changed_since(self, seq: int) -> list[Item]:
+        """Those in force that were changed past a position, in the order of `newest_first`."""
+        changed = self._changed[bisect.bisect_left(self._changed, (seq + 1, "")) :]
+        items = (self.items[id] for id in dict.fromkeys(id for _, id in reversed(changed)))
+        current = (item for item in items if item.status in IN_FORCE)
+        return sorted(current, key=lambda item: item.wording.kind != "rule")
+
+    def successor(self, item: Item) -> Item | None:
+        """What stands for a memory today: itself, or the last of those that replaced it."""
+        while item.superseded_by in self.items:
+            item = self.items[item.superseded_by]
+        return item if item.status in IN_FORCE else None
+
+    async def matching(self, logs: Logs, query: str, limit: int) -> list[Item]:
+        """The best matches for a text, superseded ones among them."""
+        found = await logs.search(MEMORY, self.owner, query, limit=2 * limit) if self.log else ()
+        items = ((m.record.seq, self.items.get(getattr(m.record.event, "id", ""))) for m in found)
+        known = (item for seq, item in items if item and item.wording.seq == seq)
+        return [item for item in known if item.status in (*IN_FORCE, "superseded")][:limit]
 
     async def catch_up(self, logs: Logs) -> "Book":
-        for record in await logs.read(self.log, self.head):
-            if record.seq <= self.head:  # another reader got here first
-                continue
-            self.head = record.seq
-            if isinstance(event := record.event, MemoryAdded):
-                at = datetime.fromtimestamp(record.at_ms / 1000, UTC)
-                receipt = (event.quote or None, event.thread or None, event.message_id or None)
-                item = Item(
-                    Remembered(event.id, event.kind, event.text, at, *receipt),
-                    Source(record.seq, record.seq, self.log),
-                    event.sources[0].log if event.sources else "",
-                )
-                self.items.append(item)
-                self.by_gist[gist(event.text)] = item
+        records = await logs.read(self.log, self.head)
+        if self.head and any(type(r.event) is ContentErased and r.seq > self.head for r in records):
+            records = await logs.read(self.log)
+            if len(records) > self.head:
+                self._clear()
+        for record in records:
+            if record.seq == self.head + 1:  # or another reader got here first
+                self._apply(record)
         return self
 
     async def change(self, logs: Logs, decide: Callable[[], Sequence[Event]]) -> None:
         """Append what `decide` makes of the book as it stands at the moment of the append."""
         while True:
             await self.catch_up(logs)
-            try:
-                if events := decide():
-                    await logs.append(self.log, events, expected_head=self.head)
-            except HeadMoved:
-                continue
-            await self.catch_up(logs)
-            return
+            if not (events := decide()):
+                return
+            with contextlib.suppress(HeadMoved):
+                await logs.append(self.log, events, expected_head=self.head)
+                break
+        await self.catch_up(logs)
+        # Any other thread looks when its next turn starts.
+        if any(
+            type(e) is MemorySwitched or getattr(e, "action", "") in _TAKES_AWAY for e in events
+        ):
+            for thread in await logs.busy_logs(THREAD, self.owner):
+                with contextlib.suppress(NotFound):
+                    await logs.append(thread.id, [MemoriesOutdated()])
+
+    def _apply(self, record: Record) -> None:
+        self.head, event = record.seq, record.event
+        if type(event) is MemoryWritten and event.text:
+            self._written[event.id] = wording = Wording(record.seq, event.kind, event.text)
+            if event.id not in self.items:
+                self.items[event.id] = Item(event.id, wording, next(iter(event.sources), None))
+        elif type(event) is MemoryChanged and (item := self.items.get(event.id)):
+            self._move(item, record, event)
+        elif type(event) is MemorySwitched and event.on != self.on:
+            self._switches.append(max([record.at_ms, *self._switches[-1:]]))
+
+    def _move(self, item: Item, record: Record, event: MemoryChanged) -> None:
+        before = item.stack[-1]
+        if event.action == "undone":
+            item.stack.pop()
+        wording = self._written.pop(item.id, item.wording)
+        item.changes.append(change := Change(record.seq, record.at_ms, event, wording))
+        if event.action != "undone":
+            item.stack.append(State(_status_after(event.action, before.status), wording, change))
+        self.in_force[before.wording.kind].pop(item.id, None)
+        if self.by_gist.get(old := gist(before.wording.text)) is item:
+            del self.by_gist[old]
+        if item.status in IN_FORCE:
+            self.in_force[wording.kind][item.id] = item
+        if item.status in (*IN_FORCE, "pending"):
+            self.by_gist[old if wording is before.wording else gist(wording.text)] = item
+        item.tokens = estimate_tokens(wording.text)
+        self._changed.append((record.seq, item.id))
 
 
-async def list_memories(logs: Logs, user: str) -> list[Remembered]:
-    log = await logs.find_log(MEMORY, user, "")
-    return [item.memory for item in (await Book(log.id).catch_up(logs)).items] if log else []
+def _status_after(action: Action, before: Status) -> Status:
+    match action:
+        case "added":
+            return "active"
+        case "proposed":
+            return "pending"
+        case "edited":
+            return before
+        case "accepted":
+            return "withdrawn" if before == "questioned" else "active"
+        case "rejected":
+            return "active" if before == "questioned" else "rejected"
+    return action
 
 
-async def add_memory(logs: Logs, user: str, text: str, kind: MemoryKind) -> Remembered:
-    """Add a memory by hand. If the user already has it, that one is returned."""
-    if kind not in get_args(MemoryKind):
-        raise InputError(f"A memory's kind is 'rule' or 'fact', not {kind!r}.")
-    text = normalise(text) if isinstance(text, str) else ""
-    if not 0 < len(text) <= MAX_MEMORY_CHARS:
-        raise InputError(
-            f"A memory is text of 1 to {MAX_MEMORY_CHARS:,} characters; this has {len(text):,}."
-        )
-    book = Book((await logs.open_log(MEMORY, user, "")).id)
-    await book.change(
-        logs, lambda: [] if gist(text) in book.by_gist else [MemoryAdded(new_id(), kind, text)]
-    )
-    return book.by_gist[gist(text)].memory
+_cache = threading.local()  # a book is folded by one event loop
+
+
+async def read_book(logs: Logs, owner: str) -> Book:
+    log = await logs.find_log(MEMORY, owner, "")
+    return await _book(logs, log) if log else Book("", owner)
+
+
+async def open_book(logs: Logs, owner: str, beside: str | None = None) -> Book:
+    """A book that can be changed. Work for a thread names that thread's log as `beside`."""
+    return await _book(logs, await logs.open_log(MEMORY, owner, "", beside=beside))
+
+
+async def _book(logs: Logs, log: LogInfo) -> Book:
+    books: dict[tuple[str, str], Book] = vars(_cache).setdefault("books", {})
+    key = (logs.location, log.id)  # a copy of a store has the same ids
+    book = books.pop(key, None)
+    if book is None or book.head > log.head:
+        book = Book(log.id, log.owner)
+        while (
+            len(books) >= CACHED_USERS
+            or sum(len(b.items) for b in books.values()) > CACHED_MEMORIES
+        ):
+            del books[next(iter(books))]
+    books[key] = book
+    return await book.catch_up(logs) if book.head < log.head else book

@@ -1,32 +1,133 @@
-"""How memories are put to the model."""
+"""Bringing a thread's view into line with the user's memories, at the least cost to its cache.
 
-from collections.abc import Iterable, Sequence
+The block in the instructions is written anew only when something in view is no longer true, or
+when a compaction has broken the cache anyway. All else arrives as a note.
+"""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from html import escape
+from itertools import islice
 
-from perdure.components.memory.book import Item
-from perdure.core.text import estimate_tokens
+from perdure.components.memory import prompts
+from perdure.components.memory.book import IN_FORCE, Book, Item, read_book
+from perdure.components.memory.events import MEMORY, MemoriesDelivered, Shown
+from perdure.components.memory.settings import MemorySettings
+from perdure.core import events as ev
+from perdure.core.component import Runtime
+from perdure.core.event import Event, Source
+from perdure.core.text import clip
+from perdure.core.thread import Thread
+from perdure.core.view import WHOLE_PROMPT
 
-BLOCK = (
-    "What you remember about this user from earlier conversations, newest first. Their current "
-    "words win over it.\n<memories>\n{}\n</memories>"
-)
-NOTE = "[Newly remembered about this user, from elsewhere]\n<memories>\n{}\n</memories>"
+LINE_TOKENS = 3  # around a memory's text
+SHORTEST_TOKENS = LINE_TOKENS + 1
+MAX_RELEVANT = 10
+MAX_QUERY_CHARS = 2000
 
 
-def choose(items: Sequence[Item], budget_tokens: int) -> list[Item]:
-    """Rules before facts and the newest first, skipping what does not fit."""
+def choose(items: Iterable[Item], budget_tokens: int) -> list[Item]:
+    """In their order, skipping what does not fit and going on."""
     chosen = []
-    for item in sorted(items, key=lambda i: (i.memory.kind != "rule", -i.source.first)):
-        if (cost := estimate_tokens(_line(item)) + 1) <= budget_tokens:
-            budget_tokens -= cost
+    for item in items:
+        if item.tokens + LINE_TOKENS <= budget_tokens:
             chosen.append(item)
+            if (budget_tokens := budget_tokens - item.tokens - LINE_TOKENS) < SHORTEST_TOKENS:
+                break
     return chosen
 
 
-def render(frame: str, items: Iterable[Item]) -> str:
-    return frame.format("\n".join(map(_line, items)))
+def as_text(item: Item) -> str:
+    """One line with no markup, so that it cannot close its block or open another."""
+    return escape(item.wording.text, quote=False)
 
 
-def _line(item: Item) -> str:
-    # A memory is one line with no markup, so it cannot close its block or open another.
-    return f"- {item.memory.kind}: {escape(item.memory.text, quote=False)}"
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    """`shown` and `notes` are what the view has, from the user's log up to `through`."""
+
+    settings: MemorySettings
+    thread: Thread
+    as_of: int
+    shown: Collection[Shown]
+    notes: Sequence[int]
+    through: int
+    afresh: bool
+    waits: bool
+
+    async def run(self, runtime: Runtime) -> Sequence[Event]:
+        if self.waits:
+            await runtime.finish_follow_ups(self.settings.catch_up_s)
+        book = await read_book(runtime.logs, runtime.log.owner)
+        turn, view = self.thread.open_turn(), self.thread.view
+        if not book.on or view.sections.get(WHOLE_PROMPT):
+            return self.withdraw(off=not book.on)
+        window = runtime.models("")[0].window
+        budget = min(self.settings.budget_tokens, (window or 2**30) // 8)
+        matches = []
+        if self.settings.relevant_tokens and len(book) > len(choose(book.newest_first(), budget)):
+            query = clip(turn.message.text, MAX_QUERY_CHARS)
+            matches = await book.matching(runtime.logs, query, 4 * MAX_RELEVANT)
+        afresh = self.afresh or not all(_stands(book, shown) for shown in self.shown)
+        in_view = {entry.id for entry in view.entries if not entry.length}
+        told = set() if afresh else {shown.id for shown in self.shown}
+
+        def untold(items: Iterable[Item]) -> Iterable[Item]:
+            for item in items:
+                here = (
+                    item.origin
+                    and item.origin.log == runtime.log.id
+                    and item.origin.first in in_view
+                )
+                # An edit is news even to the thread that the memory came from.
+                if not (item.id in told or (here and item.wording is item.stack[0].wording)):
+                    yield item
+
+        block = choose(untold(book.newest_first()), budget) if afresh else []
+        noted = [] if afresh else choose(untold(book.changed_since(self.through)), budget)
+        told |= {item.id for item in (*block, *noted)}
+        relevant = islice(untold(item for item in matches if item.status in IN_FORCE), MAX_RELEVANT)
+        noted += choose(relevant, min(self.settings.relevant_tokens, budget))
+        events = self._set_block(book, block) if afresh else []
+        if noted:
+            text, sources = _render(prompts.NOTE, book, noted, told)
+            before = turn.id if view.accepted < turn.id else 0
+            events.append(ev.NoteAdded(MEMORY, before, text, "transient", sources=sources))
+        shown = tuple(Shown(item.id, item.wording.seq) for item in (*block, *noted))
+        return [*events, MemoriesDelivered(turn.id, self.as_of, book.head, shown, afresh)]
+
+    def withdraw(self, *, off: bool) -> list[Event]:
+        done = MemoriesDelivered(self.thread.open_turn().id, self.as_of, afresh=True, off=off)
+        return [*self._set_block(Book(), []), done]
+
+    def _set_block(self, book: Book, items: Sequence[Item]) -> list[Event]:
+        text, sources = _render(prompts.BLOCK, book, items, ()) if items else ("", ())
+        events: list[Event] = [ev.EntriesRemoved(MEMORY, tuple(self.notes))] if self.notes else []
+        if text != self.thread.view.sections.get(MEMORY, "") or (items and not self._cites(items)):
+            events.append(ev.InstructionsSet(MEMORY, text, sources=sources))
+        return events
+
+    def _cites(self, items: Sequence[Item]) -> bool:
+        """The same words from another memory need sources of their own, for erasure to find."""
+        return {Shown(item.id, item.wording.seq) for item in items} <= set(self.shown)
+
+
+def _stands(book: Book, shown: Shown) -> bool:
+    """A superseded memory may stay, since a note or the user's own words say what replaced it."""
+    item = book.items.get(shown.id)
+    return bool(item and item.wording.seq == shown.written and book.successor(item))
+
+
+def _render(
+    frame: str, book: Book, items: Sequence[Item], told: Collection[str]
+) -> tuple[str, tuple[Source, ...]]:
+    lines, cited = [], list(items)
+    for item in items:
+        lines.append(f"- {item.wording.kind}: {as_text(item)}")
+        old = book.items.get(item.supersedes)
+        while old and old.id not in told:
+            old = book.items.get(old.supersedes)
+        if old:
+            lines[-1] += f" (This replaces: {as_text(old)})"
+            cited.append(old)
+    return frame.format("\n".join(lines)), tuple(map(book.source, cited))

@@ -1,101 +1,195 @@
-"""Asking a model what to remember, and admitting only what the user's own words support."""
+"""Asking a model what a user's new messages change, a request's worth at a time."""
 
 import json
-import re
-from collections.abc import Container, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import UTC, datetime
+from itertools import chain
+from typing import cast
 
 import msgspec
-from msgspec import Struct
+from msgspec.structs import replace
 
-from perdure.components.memory.book import (
-    MAX_MEMORY_CHARS,
-    MemoryAdded,
-    MemoryKind,
-    gist,
-    new_id,
-    normalise,
-)
-from perdure.core.event import Source
+from perdure.components.memory import prompts
+from perdure.components.memory.admission import Evidence, Proposal, Said, submit
+from perdure.components.memory.book import IN_FORCE, Book, Item, read_book
+from perdure.components.memory.delivery import choose
+from perdure.components.memory.events import MEMORY, ExtractionFinished, ProposalsJudged
+from perdure.components.memory.settings import MemorySettings
+from perdure.core import events as ev
+from perdure.core.component import Runtime
+from perdure.core.event import Record, Source
 from perdure.core.request import Prompt
-from perdure.core.text import clean_json
+from perdure.core.text import clean, clean_json, clip, estimate_generously, start_of
+from perdure.core.usage import Usage
 
-EXTRACTION_PROMPT = """\
-You keep an assistant's long-term memory of one user. From the user's new messages, pick out what \
-will still matter in other conversations: a "fact" about the user, or a "rule" that the user gives \
-for how to behave from now on. Questions, small talk and one-off requests are not memories, and \
-most messages hold none. Do not repeat what is known, and never keep a secret such as a password. \
-For each memory, copy the user's exact words as "quote", and write one short sentence in the \
-user's language as "text", with dates made absolute. Answer in JSON. Examples:
-
-"Open report.csv and sum the second column."
-{"memories": []}
-
-"I teach chemistry. What is a mole?"
-{"memories": [{"quote": "I teach chemistry", "kind": "fact", "text": \
-"The user teaches chemistry."}]}
-
-"Where did I park?"
-{"memories": []}
-
-"Thanks! Always use metric units."
-{"memories": [{"quote": "Always use metric units", "kind": "rule", "text": "Use metric units."}]}"""
-
-MIN_MESSAGE_CHARS = 3
 MAX_PROPOSALS = 20
+MAX_MATCHES = 40  # of known memories, when not all fit
+OVERLAP_CHARS = 100  # between the parts of a long message, so that a sentence is whole in one
+LOOK_BACK = 8  # events read for each message of context
 
-_SCHEMA = json.dumps(
-    {
+_TEXT = {"type": "string"}
+_FIELDS = {
+    "quote": _TEXT,
+    "action": _TEXT | {"enum": ["add", "replace", "withdraw"]},
+    "id": _TEXT,
+    "kind": _TEXT | {"enum": ["fact", "rule"]},
+    "text": _TEXT,
+    "reason": _TEXT,
+}
+
+
+def _closed(fields: dict[str, object]) -> dict[str, object]:
+    return {
         "type": "object",
-        "properties": {
-            "memories": {
-                "type": "array",
-                "items": {
-                    "type": "object",
-                    "properties": {
-                        "quote": {"type": "string"},
-                        "kind": {"type": "string", "enum": ["fact", "rule"]},
-                        "text": {"type": "string"},
-                    },
-                    "required": ["quote", "kind", "text"],
-                    "additionalProperties": False,
-                },
-            }
-        },
-        "required": ["memories"],
+        "properties": fields,
+        "required": [*fields],
         "additionalProperties": False,
     }
-)
-_SECRET = re.compile(
-    r"\b(sk-[\w-]{16,}|gh[pousr]_\w{20,}|AKIA[0-9A-Z]{16}|xox[abp]-[\w-]{10,}|AIza[\w-]{30,})"
-    r"|-----BEGIN [A-Z ]*PRIVATE KEY"
-    r"|\b(?i:password|passphrase|api[ _-]?key|access token|pin)\s*(is\b|=|:)"
-)
 
 
-class Said(Struct, frozen=True):
-    """A message that the user typed, or a part of a long one."""
-
-    seq: int
-    message_id: str
-    at_ms: int
-    text: str
+_SCHEMA = json.dumps(_closed({"memories": {"type": "array", "items": _closed(dict(_FIELDS))}}))
 
 
-class Proposal(Struct, frozen=True):
-    quote: str
-    kind: MemoryKind
-    text: str
+class _Failed(Exception):
+    """Its argument is the cause."""
 
 
-def build_prompt(
-    instructions: str, known: Sequence[str], said: Sequence[Said], max_output: int
-) -> Prompt:
-    day = datetime.fromtimestamp(said[-1].at_ms / 1000, UTC).date() if said else ""
-    parts = [f"Known already: {json.dumps(list(known), ensure_ascii=False)}"] if known else []
-    parts.append(f"The user's new messages, of {day}:")
-    parts += [json.dumps(message.text, ensure_ascii=False) for message in said]
-    return Prompt(instructions, "\n".join(parts), max_output, _SCHEMA)
+@dataclass(slots=True)
+class Extraction:
+    """One pass over `messages`, which are positions. Context starts past `since`."""
+
+    settings: MemorySettings
+    messages: Sequence[int]
+    since: int
+    number: int
+    usage: Usage = Usage()  # noqa: RUF009  (it is frozen)
+
+    async def run(self, runtime: Runtime) -> list[ExtractionFinished]:
+        book, cause = await read_book(runtime.logs, runtime.log.owner), ""
+        verdicts: list[tuple[str, str]] = []
+        new = [said for seq in self.messages for said in await self._read(runtime, book, seq, seq)]
+        new = [said for said in new if len(said.text.strip()) >= self.settings.min_chars]
+        new = new if book.on and self.settings.enabled else []
+        try:
+            for index, part in enumerate(self._parts(new, self._room(runtime))):
+                verdicts += await self._mine(runtime, part, index)
+        except _Failed as failure:
+            cause = failure.args[0]
+        changed = tuple(id for id, _ in verdicts if id)
+        refused = tuple(why for _, why in verdicts if why)
+        return [ExtractionFinished(self.messages[-1], cause, changed, refused, self.usage)]
+
+    async def _mine(
+        self, runtime: Runtime, part: Sequence[Said], index: int
+    ) -> Sequence[tuple[str, str]]:
+        logs, batch = runtime.logs, f"{runtime.log.id}:{part[0].seq}:{part[-1].seq}:{index}"
+        book = await read_book(logs, runtime.log.owner)
+        if judged := book.log and await logs.find(book.log, batch):
+            return cast(ProposalsJudged, judged.event).verdicts
+        room = self._room(runtime)
+        known = await self._known(runtime, book, part, min(self.settings.budget_tokens, room // 2))
+        context = await self._context(runtime, book, part, room // 2)
+        opened = ev.SideCallOpened(
+            f"extraction:{self.number}:{index}",
+            "extraction",
+            follow_up=True,
+            prompt=self._prompt(runtime, known, context, part),
+            sources=(*(Source(m.seq, m.seq) for m in (*context, *part)), *map(book.source, known)),
+        )
+        reply = await runtime.call_model(opened, runtime.models(MEMORY))
+        if isinstance(reply, ev.SideCallAbandoned):
+            raise _Failed(reply.cause)
+        self.usage += reply.usage
+        if not (proposals := read_proposals(reply.text)):
+            return ()
+        echo = cast(Record, await logs.find(runtime.log.id, reply.key())).seq
+        others = [m.text for m in context if m.role != "user"] + [i.wording.text for i in known]
+        evidence = Evidence(part, "\n".join(others), echo)
+        return (
+            await submit(runtime, batch, proposals, evidence, review=self.settings.review)
+        ).verdicts
+
+    def _room(self, runtime: Runtime) -> int:
+        """Tokens for the new messages. As many again go to their context and what is known."""
+        model = runtime.models(MEMORY)[0]
+        free = (model.window or 2**20) - model.reserve - self._prompt(runtime, (), (), ()).tokens()
+        return max(100, int(free * 0.4))
+
+    def _parts(self, new: Sequence[Said], room: int) -> Iterator[list[Said]]:
+        settings, part, left = self.settings, list[Said](), room
+        for message in new:
+            for text in _pieces(
+                clip(message.text, settings.max_read_chars), settings.latest_chars, room
+            ):
+                size = estimate_generously(text)
+                follows = part and len(part[-1].text) <= settings.message_chars
+                if part and not (follows and size <= left and len(part) < settings.max_messages):
+                    yield part
+                    part, left = [], room
+                part.append(replace(message, text=text))
+                left -= size
+        if part:
+            yield part
+
+    async def _read(self, runtime: Runtime, book: Book, first: int, last: int) -> list[Said]:
+        records = await runtime.logs.read(runtime.log.id, first - 1, limit=max(0, last - first + 1))
+        return [
+            said for record in records if book.was_on(record.at_ms) and (said := spoken(record))
+        ]
+
+    async def _context(
+        self, runtime: Runtime, book: Book, part: Sequence[Said], room: int
+    ) -> list[Said]:
+        count, end = self.settings.max_messages - len(part), part[-1].seq
+        start = max(self.since + 1, end - LOOK_BACK * self.settings.max_messages)
+        recent = await self._read(runtime, book, start, end - 1) if count else []
+        context: list[Said] = []
+        for message in reversed([m for m in recent if m.seq not in {new.seq for new in part}]):
+            text = clip(message.text, self.settings.message_chars)
+            if len(context) == count or (room := room - estimate_generously(text) - 4) < 0:
+                break
+            context.append(replace(message, text=text))
+        return context[::-1]
+
+    async def _known(
+        self, runtime: Runtime, book: Book, part: Sequence[Said], room: int
+    ) -> list[Item]:
+        known = choose(book.newest_first(), room * 2 // 3)  # the rest is for their ids
+        if len(known) == len(book):
+            return known
+        found = await book.matching(runtime.logs, " ".join(m.text for m in part), MAX_MATCHES)
+        relevant = [item for item in found if item.status in IN_FORCE]
+        return choose(dict.fromkeys(chain(relevant, known)), room * 2 // 3)
+
+    def _prompt(
+        self, runtime: Runtime, known: Sequence[Item], context: Sequence[Said], part: Sequence[Said]
+    ) -> Prompt:
+        def quoted(text: str) -> str:
+            return json.dumps(text, ensure_ascii=False)
+
+        lines = ["Known:"] * bool(known) + [f"{i.id} {quoted(i.wording.text)}" for i in known]
+        lines += ["Earlier messages:"] * bool(context)
+        lines += [f"{message.role}: {quoted(message.text)}" for message in context]
+        heading = ""
+        for message in part:
+            day = datetime.fromtimestamp(message.at_ms / 1000, UTC)
+            if heading != (heading := f"The user's new messages, of {day:%A %Y-%m-%d}:"):
+                lines.append(heading)
+            lines.append(quoted(message.text))
+        language = prompts.LANGUAGE.format(self.settings.language or prompts.OWN_LANGUAGE)
+        instructions = clean(f"{self.settings.prompt}\n\n{language}")
+        return Prompt(instructions, "\n".join(lines), runtime.models(MEMORY)[0].reserve, _SCHEMA)
+
+
+def spoken(record: Record) -> Said | None:
+    """What a person typed, or the assistant said. Tool results, notes and files are neither."""
+    event = record.event
+    if isinstance(event, ev.MessageReceived):
+        return Said(record.seq, event.id, record.at_ms, event.text)
+    if isinstance(event, ev.ModelReplied) and not event.call and event.text.strip():
+        return Said(record.seq, "", record.at_ms, event.text, "assistant")
+    return None
 
 
 def read_proposals(answer: str) -> list[Proposal | None]:
@@ -105,49 +199,21 @@ def read_proposals(answer: str) -> list[Proposal | None]:
         parsed, _ = json.JSONDecoder().raw_decode(answer, answer.index("{"))
         items = list(clean_json(parsed)["memories"])[:MAX_PROPOSALS]
     except (ValueError, LookupError, TypeError, RecursionError):
-        return [None]
+        raise _Failed("unreadable") from None
     proposals: list[Proposal | None] = []
     for item in items:
         try:
-            proposals.append(msgspec.convert(item, Proposal))
-        except msgspec.ValidationError:
+            given = {name: value for name, value in dict(item).items() if value is not None}
+            proposals.append(msgspec.convert(given, Proposal))
+        except (ValueError, TypeError):
             proposals.append(None)
     return proposals
 
 
-def admit(
-    proposals: Sequence[Proposal | None],
-    said: Sequence[Said],
-    known: Container[str],
-    *,
-    log: str,
-    thread: str,
-) -> tuple[list[MemoryAdded], list[str]]:
-    """The memories to add, and the cause of each refusal."""
-    added: dict[str, MemoryAdded] = {}
-    refused: list[str] = []
-    for proposal in proposals:
-        if proposal is None:
-            refused.append("unreadable")
-            continue
-        text, quote = normalise(proposal.text), gist(proposal.quote)
-        source = next((m for m in said if quote in normalise(m.text).casefold()), None)
-        if source is None or len(quote) < MIN_MESSAGE_CHARS:
-            refused.append("not_the_users_words")
-        elif not 0 < len(text) <= MAX_MEMORY_CHARS:
-            refused.append("too_long" if text else "empty")
-        elif _SECRET.search(text) or _SECRET.search(proposal.quote):
-            refused.append("secret")
-        elif gist(text) in known or gist(text) in added:
-            refused.append("duplicate")
-        else:
-            added[gist(text)] = MemoryAdded(
-                new_id(),
-                proposal.kind,
-                text,
-                normalise(proposal.quote),
-                thread,
-                source.message_id,
-                sources=(Source(source.seq, source.seq, log),),
-            )
-    return list(added.values()), refused
+def _pieces(text: str, chars: int, tokens: int) -> Iterator[str]:
+    start = 0
+    while True:
+        yield (piece := start_of(text[start : start + chars], tokens))
+        if start + len(piece) >= len(text):
+            return
+        start += len(piece) - min(OVERLAP_CHARS, len(piece) // 4)

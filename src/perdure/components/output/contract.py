@@ -40,7 +40,16 @@ def shape_of(output: Any) -> Shape | None:
     if output is None or isinstance(output, str | list | tuple):
         raise ConfigError(f"output is {output!r:.80}. Give a type, or a JSON Schema as a dict.")
     schema, parse = _by_pydantic(output) or _by_msgspec(output)
-    return Shape(_contract(schema), parse)
+    return Shape(_contract(schemas.map_schema(schema, _with_json_default)), parse)
+
+
+def _with_json_default(node: schemas.Schema) -> schemas.Schema:
+    """A default such as infinity has no JSON form, and the type itself still has it."""
+    try:
+        json.dumps(node.get("default"), allow_nan=False)
+    except ValueError:
+        del node["default"]
+    return node
 
 
 def parser(contract: Contract) -> Parse:
@@ -88,17 +97,22 @@ def _checked_schema(given: Mapping[str, Any]) -> Any:
 
     try:
         schema = clean_json(dict(given))
-        _validator(_contract(schema).schema)
+        validator = _validator(encoded := _contract(schema).schema)
     except (SchemaError, TypeError, ValueError) as error:
         problem = getattr(error, "message", error)
         raise ConfigError(f"output is not a valid JSON Schema: {problem}. Correct it.") from None
     for reference in schemas.references(schema):
-        anchor = reference.startswith("#") and not reference.startswith("#/")
+        named = json.dumps(reference[1:]), json.dumps(reference)
+        anchor = any(f'{k}":{n}' in encoded for k in ("nchor", "id") for n in named)
         if not anchor and schemas.resolve(schema, reference) is None:
             raise ConfigError(
                 f"The output schema refers to {reference!r}, which is not inside it. Nothing is "
                 "ever fetched: copy that schema into $defs."
             )
+    try:
+        validator.is_valid({})
+    except RecursionError:
+        raise ConfigError("The output schema refers to itself without end. Correct it.") from None
     return schema
 
 

@@ -142,7 +142,7 @@ class Tools(Component[_State]):
             text, error = f"The tool ran, but its result was dropped: it has {limit}.", True
         text, length, whole = f"Error: {text}" if error else text, 0, ""
         if len(text) > limits.max_inline_chars:
-            whole = await runtime.logs.put_object(text.encode())
+            whole = await runtime.logs.put_object(text.encode(), runtime.log.id)
             text, length = clip(text, limits.max_inline_chars), len(text)
         stay: Stay = "transient" if tool.transient else ""
         return [
@@ -185,7 +185,8 @@ class Tools(Component[_State]):
         self, attachments: Sequence[Attachment], runtime: Runtime
     ) -> tuple[File, ...]:
         model = runtime.models(self.name)[0]
-        return await (await in_thread(lambda: prepare(attachments, model))).store(runtime.logs)
+        prepared = await in_thread(lambda: prepare(attachments, model))
+        return await prepared.store(runtime.logs, runtime.log.id)
 
     async def _context(self, runtime: Runtime, turn: Turn, mark: ToolStarted) -> ToolContext:
         log, deps = runtime.log, self._deps

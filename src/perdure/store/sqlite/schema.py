@@ -9,6 +9,7 @@ from perdure.errors import StoreError
 
 APPLICATION_ID = 0x50524455  # "PRDU"
 BUSY_TIMEOUT_S = 30.0
+LAST_SEQ = 0xFFFFFFFF
 
 # Migration n takes a store from format n - 1 to format n. A released one is never edited.
 MIGRATIONS: Sequence[Sequence[str]] = (
@@ -27,6 +28,7 @@ MIGRATIONS: Sequence[Sequence[str]] = (
             updated_ms INTEGER NOT NULL,
             fence INTEGER NOT NULL DEFAULT 0,
             holder TEXT,
+            erased_at INTEGER NOT NULL DEFAULT 0,  -- the position of its last ContentErased
             shelf INTEGER NOT NULL DEFAULT 0,  -- the one that has all its events, if any
             UNIQUE (kind, owner, name)
         )""",
@@ -55,13 +57,19 @@ MIGRATIONS: Sequence[Sequence[str]] = (
         ) WITHOUT ROWID""",
         """CREATE TABLE object_refs (
             digest TEXT NOT NULL,
-            place INTEGER NOT NULL,
+            place INTEGER NOT NULL,  -- position 0 is a claim, until an event names the object
             PRIMARY KEY (digest, place)
         ) WITHOUT ROWID""",
         """CREATE TABLE snapshots (
             log INTEGER PRIMARY KEY,
             fingerprint TEXT NOT NULL,
             data BLOB NOT NULL
+        )""",
+        # What erasures still owe
+        "CREATE TABLE freed_objects (digest TEXT PRIMARY KEY) WITHOUT ROWID",
+        """CREATE TABLE scrubs (
+            number INTEGER PRIMARY KEY AUTOINCREMENT,
+            vacuumed INTEGER NOT NULL DEFAULT 0
         )""",
         # The search index. Only a log's first append after a search touches `logs_shelved`.
         "CREATE INDEX logs_shelved ON logs (owner, kind, shelf)",

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import secrets
 import sqlite3
 import threading
@@ -14,18 +15,18 @@ import msgspec
 from perdure.core.event import Event, Record, Source, decode, encode
 from perdure.core.log import HeadMoved, KeyTaken, LogInfo, Match
 from perdure.errors import NotFound, StoreError
-from perdure.store.contract import Lease, LeaseLost, Standing, Store, now_ms
+from perdure.store.contract import Erasure, Lease, LeaseLost, Reach, Standing, Store, now_ms
 from perdure.store.objects import ObjectFolder
-from perdure.store.sqlite import schema
+from perdure.store.sqlite import erasure, schema
 from perdure.store.sqlite.faults import explain
 from perdure.store.sqlite.holders import Holders
 from perdure.store.sqlite.index import Index
+from perdure.store.sqlite.schema import LAST_SEQ
 from perdure.store.sqlite.threads import Reader, Writer
 
 T = TypeVar("T")
 Db = sqlite3.Connection
 
-_LAST_SEQ = 0xFFFFFFFF
 _LOGS = (
     "SELECT id, kind, owner, name, agent, status, due_ms, head, created_ms, updated_ms, holder "
     "FROM logs WHERE owner IS NOT NULL"
@@ -48,11 +49,14 @@ class SqliteStore(Store):
                 _require_file(path, create)
                 writing = undo.enter_context(contextlib.closing(schema.connect(path)))
                 schema.prepare(writing, path)
+                owes_scrub = erasure.is_owed(writing)
                 reading = schema.connect(path)
             except (sqlite3.Error, OSError) as error:
                 raise explain(error, path) from error
             undo.pop_all()
         self._objects = ObjectFolder(path.with_name(f"{path.name}-objects"))
+        if owes_scrub:
+            erasure.scrub(path, self._objects)
         self._holders = Holders(path.with_name(f"{path.name}-locks"))
         self._held: dict[str, Lease] = {}
         self._watchers: dict[str, list[Callable[[int], None]]] = {}
@@ -63,8 +67,12 @@ class SqliteStore(Store):
         self._reader = Reader(reading, path, self._poll)
         self._index = Index(self._reader, self._writer, self._objects.get)
 
-    async def open_log(self, kind: str, owner: str, name: str, *, agent: str = "") -> LogInfo:
+    async def open_log(
+        self, kind: str, owner: str, name: str, *, agent: str = "", beside: str | None = None
+    ) -> LogInfo:
         def create(db: Db) -> LogInfo:
+            if beside is not None:
+                self._row(db, beside)
             db.execute(
                 "INSERT INTO logs (id, kind, owner, name, agent, created_ms, updated_ms) "
                 "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6) "
@@ -88,6 +96,9 @@ class SqliteStore(Store):
         order = "ORDER BY updated_ms DESC, number DESC LIMIT ?"
         return await self._query(where + order, *given.values(), -1 if limit is None else limit)
 
+    async def busy_logs(self, kind: str, owner: str) -> list[LogInfo]:
+        return await self._query("AND kind = ? AND owner = ? AND status != 'idle'", kind, owner)
+
     async def owed(self, agent: str, by_ms: int, *, owner: str | None = None) -> list[LogInfo]:
         clause = "AND agent = ? AND due_ms <= ? AND owner = coalesce(?, owner) ORDER BY due_ms"
         return await self._query(clause, agent, by_ms, owner)
@@ -110,6 +121,8 @@ class SqliteStore(Store):
             place = number << 32 | head
             for event, row in zip(events, rows, strict=True):
                 place += 1
+                if event.sources:
+                    erasure.require_sources(db, (s for s in event.sources if s.log))
                 try:
                     db.execute(_INSERT, (place, *row))
                 except sqlite3.IntegrityError:
@@ -121,6 +134,8 @@ class SqliteStore(Store):
                     )
                 for digest in event.objects():
                     db.execute("INSERT OR IGNORE INTO object_refs VALUES (?, ?)", (digest, place))
+                    claim = (digest, number << 32)
+                    db.execute("DELETE FROM object_refs WHERE digest = ? AND place = ?", claim)
             head += len(rows)
             db.execute(
                 "UPDATE logs SET head = ?, updated_ms = max(updated_ms, ?) WHERE number = ?",
@@ -134,7 +149,7 @@ class SqliteStore(Store):
     async def read(self, log: str, after: int = 0, *, limit: int | None = None) -> list[Record]:
         def read(db: Db) -> list[Record]:
             base = self._number(db, log) << 32
-            last = _LAST_SEQ if limit is None else min(after + limit, _LAST_SEQ)
+            last = LAST_SEQ if limit is None else min(after + limit, LAST_SEQ)
             rows = db.execute(
                 f"{_EVENTS} WHERE place > ? AND place <= ? ORDER BY place",
                 (base + after, base + last),
@@ -223,10 +238,29 @@ class SqliteStore(Store):
         values = (source.log, source.last, source.first)
         return await self._reader.submit(lambda db: db.execute(query, values).fetchall())
 
-    async def put_snapshot(self, log: str, fingerprint: str, data: bytes) -> None:
+    async def erase(self, wanted: Erasure, *, dry_run: bool = False) -> Reach:
+        def erase(db: Db) -> Reach:
+            plan = erasure.plan(db, wanted)
+            infos = {
+                n: self._logs(db, "AND number = ?", n)[0] for n in (*plan.dropped, *plan.blanked)
+            }
+            blanked = [(infos[n], [r[seq] for seq in sorted(r)]) for n, r in plan.blanked.items()]
+            if not dry_run:
+                self._grown += erasure.carry_out(db, wanted.owner, plan)
+            return Reach([infos[n] for n in plan.dropped], blanked, len(plan.objects))
+
+        return await self._writer.submit(erase)
+
+    async def scrub(self) -> str:
+        return await asyncio.to_thread(erasure.scrub, self._path, self._objects)
+
+    async def put_snapshot(self, log: str, fingerprint: str, data: bytes, head: int) -> None:
         def put(db: Db) -> None:
-            values = (self._number(db, log), fingerprint, data)
-            db.execute("INSERT OR REPLACE INTO snapshots VALUES (?, ?, ?)", values)
+            db.execute(
+                "INSERT OR REPLACE INTO snapshots SELECT number, ?, ? FROM logs "
+                "WHERE id = ? AND owner IS NOT NULL AND erased_at <= ?",
+                (fingerprint, data, log, head),
+            )
 
         await self._writer.submit(put)
 
@@ -238,8 +272,25 @@ class SqliteStore(Store):
 
         return await self._reader.submit(get)
 
-    async def put_object(self, data: bytes) -> str:
-        return await self._on_disk(lambda: self._objects.put(data))
+    async def put_object(self, data: bytes, log: str) -> str:
+        def claim(db: Db) -> None:
+            values = (digest, self._number(db, log) << 32)
+            db.execute("INSERT OR IGNORE INTO object_refs VALUES (?, ?)", values)
+
+        def put() -> None:
+            self._objects.put(digest, data)
+            # In this thread, since dropping the log also cancels whoever waits for it.
+            with contextlib.closing(schema.connect(self._path)) as db:
+                query = "SELECT 1 FROM logs WHERE id = ? AND owner IS NULL"
+                if dropped := db.execute(query, (log,)).fetchone():
+                    erasure.owe_scrub(db, [digest])
+            if dropped:
+                erasure.scrub(self._path, self._objects)
+
+        digest = await asyncio.to_thread(lambda: hashlib.sha256(data).hexdigest())
+        await self._writer.submit(claim)
+        await self._on_disk(put)
+        return digest
 
     async def get_object(self, digest: str) -> bytes:
         return await self._on_disk(lambda: self._objects.get(digest))
@@ -254,7 +305,10 @@ class SqliteStore(Store):
             ).fetchall():
                 if not head == count == last:
                     faults.append(f"{kind} {name!r} has {count} events, and its head is {head}")
-            for (digest,) in db.execute("SELECT DISTINCT digest FROM object_refs").fetchall():
+            if erasure.is_owed(db):
+                faults.append("An erasure has left bytes in the files. Run `perdure forget` again.")
+            named = "SELECT DISTINCT digest FROM object_refs WHERE place & 0xffffffff"
+            for (digest,) in db.execute(named).fetchall():
                 try:
                     self._objects.get(digest)
                 except StoreError as error:
@@ -279,7 +333,7 @@ class SqliteStore(Store):
             (log,),
         ).fetchone()
         if row is None:
-            raise NotFound(f"The store {self._path} has no log {log}.")
+            raise NotFound(f"That thread or memory is not in {self._path}: it has been erased.")
         return row
 
     def _number(self, db: Db, log: str) -> int:
@@ -331,7 +385,7 @@ class SqliteStore(Store):
     async def _on_disk(self, action: Callable[[], T]) -> T:
         try:
             return await asyncio.to_thread(action)
-        except OSError as error:
+        except (OSError, sqlite3.Error) as error:
             raise explain(error, self._path) from error
 
     def _announce_commit(self) -> None:

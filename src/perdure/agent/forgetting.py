@@ -1,0 +1,91 @@
+"""Erasing a memory, a thread or a user, and exporting all that erasure would reach."""
+
+import base64
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from perdure.agent.history import event_row
+from perdure.agent.inputs import checked_id
+from perdure.agent.memories import changed, described, lineage
+from perdure.components.memory import upkeep
+from perdure.components.memory.book import read_book
+from perdure.components.memory.events import MEMORY, MemoryWritten
+from perdure.core.event import Source
+from perdure.core.log import THREAD
+from perdure.errors import InputError, NotFound, StoreError
+from perdure.store.contract import Erasure, Store
+
+
+@dataclass(frozen=True, slots=True)
+class Forgotten:
+    """A receipt, which repeats nothing that was said.
+
+    `changed_threads` lost copies, and go on working. `events` counts those dropped or blanked.
+    `unfinished` is why bytes are left in the store's files, which its next opening removes.
+    """
+
+    user: str
+    dry_run: bool
+    threads: tuple[str, ...]
+    memories: tuple[str, ...]
+    changed_threads: tuple[str, ...]
+    events: int
+    objects: int
+    unfinished: str | None
+
+
+async def forget(
+    store: Store, user: str, thread: str | None, memory: str | None, keep: bool, dry_run: bool
+) -> Forgotten:
+    if (thread is not None and memory is not None) or (keep and thread is None):
+        raise InputError(
+            "Name a thread or a memory, not both. Only a thread can keep its memories."
+        )
+    book = await read_book(store, user)
+    known = list(book.items)
+    if thread is not None:
+        log = await store.find_log(THREAD, user, checked_id(thread, "thread"))
+        if log is None:
+            raise NotFound(f"User {user!r} has no thread {thread!r}. `perdure threads` lists them.")
+        wanted = Erasure(user, logs=(log.id,), spared=(MemoryWritten.type,) * keep)
+    elif memory is not None:
+        changes = [c for item in lineage(book, upkeep.find(book, memory)) for c in item.changes]
+        own = (Source(seq, seq, book.log) for c in changes for seq in (c.seq, c.wording.seq))
+        wanted = Erasure(user, events=(*own, *filter(None, (c.event.echo for c in changes))))
+    else:
+        wanted = Erasure(user, everything=True)
+    reach = await store.erase(wanted, dry_run=dry_run)
+    blanked = [record.event for _, records in reach.blanked for record in records]
+    lost = [event.id for event in blanked if isinstance(event, MemoryWritten)]
+    return Forgotten(
+        user,
+        dry_run,
+        tuple(log.name for log in reach.dropped if log.kind == THREAD),
+        tuple(known if any(log.kind == MEMORY for log in reach.dropped) else dict.fromkeys(lost)),
+        tuple(sorted(log.name for log, _ in reach.blanked if log.kind == THREAD)),
+        len(blanked) + sum(log.head for log in reach.dropped),
+        reach.objects,
+        None if dry_run else await store.scrub() or None,
+    )
+
+
+async def export_rest(store: Store, user: str) -> AsyncGenerator[dict[str, Any]]:
+    """Beyond the messages: each memory with its history, every event, and every object."""
+    book = await read_book(store, user)
+    for item in list(book.items.values()):
+        history = msgspec.to_builtins([changed(change) for change in item.changes])
+        yield {"type": "memory", **msgspec.to_builtins(described(book, item)), "history": history}
+    digests: dict[str, None] = {}
+    for log in sorted(await store.list_logs(owner=user), key=lambda log: log.created_ms):
+        async for record in store.scan(log.id):
+            digests |= dict.fromkeys(record.event.objects())
+            yield {"type": "event", "log": log.kind, "name": log.name, "event": event_row(record)}
+    for digest in digests:
+        try:
+            data: str | None = base64.b64encode(await store.get_object(digest)).decode()
+        except StoreError:
+            data = None
+        yield {"type": "object", "sha256": digest, "base64": data}

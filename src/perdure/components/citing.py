@@ -1,0 +1,18 @@
+"""Telling a model who said something that it reads back from the store, and when."""
+
+from datetime import UTC, date, datetime
+
+from perdure.core import events as ev
+from perdure.core.event import Record, Words
+
+_SPEAKERS = {ev.MessageReceived: "user", ev.ModelReplied: "assistant", ev.ToolReturned: "tool"}
+
+
+def day(at_ms: int) -> date:
+    return datetime.fromtimestamp(at_ms / 1000, UTC).date()
+
+
+def byline(record: Record) -> str:
+    event = record.event
+    speaker = _SPEAKERS.get(type(event)) or getattr(event, "role", "summary")
+    return f"{speaker}, {day((event.words() or Words('')).at_ms or record.at_ms)}"

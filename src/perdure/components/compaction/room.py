@@ -1,0 +1,92 @@
+"""How much history a request has room for, and what to do about one that does not fit."""
+
+import sys
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from perdure.components.compaction import trimming
+from perdure.components.compaction.boundary import Span, choose_span, stays, tokens
+from perdure.components.compaction.settings import MIN_CLIP_CHARS, CompactionSettings
+from perdure.core.event import Event
+from perdure.core.request import Entry, ModelInfo
+from perdure.core.text import estimate_generously, estimate_tokens
+from perdure.core.view import View
+
+LABEL_TOKENS = 60  # around a summary
+USEFUL_CHARS = 1000  # of a new result; the turn's message is clipped before it gets less
+MESSAGE_SHARE = 2 / 3  # of the room, for a message that must be clipped, so that work can follow
+
+
+def request_size(view: View, model: ModelInfo) -> int:
+    """Results that no provider has counted yet are often data, which the estimate is low on."""
+    results = [entry.text for entry in view.unproven() if entry.role == "tool"]
+    return view.size(model.id) + sum(estimate_generously(t) - estimate_tokens(t) for t in results)
+
+
+class Room(NamedTuple):
+    """Tokens for history, in the view's own estimate, of which the model counts `density` each."""
+
+    density: float
+    limit: int  # within the window
+    target: int  # within the threshold
+    checkpoint: int  # that a summary and its list may take
+    least: float  # that is worth an edit
+
+    @classmethod
+    def of(cls, view: View, model: ModelInfo, settings: CompactionSettings, extra: int) -> "Room":
+        """`extra` is for a tool that the next edit will add."""
+        density = max(1, request_size(view, model) / max(1, view.tokens))
+        window, fixed = model.window or 0, view.fixed_tokens + extra
+        return cls(
+            density,
+            int((window - model.reserve) / density) - 1 - fixed,
+            int((settings.threshold * window - model.reserve) / density) - fixed,
+            int(settings.summary_tokens(model) / density)
+            + settings.list_tokens(model)
+            + LABEL_TOKENS,
+            max(1, settings.min_span * window / density),
+        )
+
+    def span(self, view: View, turn: int, keep: float, history: int) -> Span:
+        """What to take out. It never holds results that the model has yet to read."""
+        old = tokens([entry for entry in view.entries if entry.kind == "summary"])
+        most = self.limit - self.checkpoint
+        kept = min(most, int(keep * (min(history, self.target) - old)))
+        return choose_span(view.entries, turn, kept, sys.maxsize if _unread(view) else most)
+
+    def squeeze(
+        self, view: View, span: Span, settings: CompactionSettings
+    ) -> Sequence[Event] | Span:
+        """For a request that does not fit: clips to make, or else a span to cut."""
+        entries, unread = view.entries, _unread(view)
+        staying = [entry for entry in entries if stays(entry, span.turn)]
+        if tokens(staying) > self.limit and (clips := self._clip_all(staying, settings)):
+            return clips
+        if tokens(span.new) >= self.least or (span.new and not unread):
+            return span
+        room = self.limit - view.entry_tokens + tokens(unread)
+        if clips := trimming.clip_to_fit(unread, room, settings, USEFUL_CHARS):
+            return clips
+        if view.entry_tokens - tokens(unread) > MESSAGE_SHARE * self.limit and unread:
+            read = [entry for entry in entries if entry.role != "tool"]
+            if clips := self._clip_all(read, settings):
+                return clips
+        if clips := trimming.clip_to_fit(entries, self.limit, settings, MIN_CLIP_CHARS):
+            return clips
+        whole = span if span.new else choose_span(entries, span.turn, 0, 0)
+        return whole if whole.new else ()
+
+    def _clip_all(self, entries: Sequence[Entry], settings: CompactionSettings) -> list[Event]:
+        room = int(MESSAGE_SHARE * self.limit)
+        return trimming.clip_to_fit(entries, room, settings, MIN_CLIP_CHARS)
+
+
+def _unread(view: View) -> list[Entry]:
+    """The results of the newest step, if the next request is the first to hold them."""
+    results: list[Entry] = []
+    for entry in reversed(view.entries):
+        if entry.role == "tool" and entry.id > view.accepted:
+            results.append(entry)
+        elif results or entry.kind != "note":
+            break
+    return results[::-1]

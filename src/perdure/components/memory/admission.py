@@ -1,0 +1,208 @@
+"""A model proposes, and this code admits: only what the user's own words support."""
+
+import contextlib
+import re
+import secrets
+from collections.abc import Sequence
+from typing import Literal, cast
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from perdure.components.memory.book import IN_FORCE, Book, Item, gist, normalise, open_book
+from perdure.components.memory.events import (
+    Action,
+    MemoryChanged,
+    MemoryKind,
+    MemoryWritten,
+    ProposalsJudged,
+)
+from perdure.core.component import Runtime
+from perdure.core.event import Event, Source
+from perdure.core.log import KeyTaken, LogInfo
+
+MAX_MEMORY_CHARS = 1000
+MAX_REASON_CHARS = 300
+MIN_QUOTE_BYTES = 3
+
+_SECRET = re.compile(
+    r"\b(sk-[\w-]{16,}|[sr]k_live_\w{16,}|gh[pousr]_\w{20,}|github_pat_\w{20,}|AKIA[0-9A-Z]{16}"
+    r"|xox[abp]-[\w-]{10,}|AIza[\w-]{30,}|eyJ[\w-]{10,}\.[\w-]{10,}\.|\d{3}-\d\d-\d{4}\b"
+    r"|[3-6]\d{3}([ -]?\d){11,12}\b)"
+    r"|-----BEGIN [A-Z ]*PRIVATE KEY|://[^\s:/@]+:[^\s@]+@"
+    r"|\b(?i:pass(word|phrase|code|wort)|contraseña|mot de passe|(api|secret|private)[ _-]?key"
+    r"|(access|auth|api)[ _-]?token|pin( code)?|cvv)"
+    r"(?i:( (for|to|of|on)( [\w.'-]+){1,3})?\s*((is|ist|est?|lautet)\b|=|:))"
+)
+_MARKS = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_WORD = re.compile(r"\w{4,}")
+_FRAMING = frozenset({"user", "users", "their", "they", "that", "this", "with", "from", "have"})
+
+
+class Said(Struct, frozen=True):
+    """A message, or a part of a long one."""
+
+    seq: int
+    message_id: str
+    at_ms: int
+    text: str
+    role: Literal["user", "assistant"] = "user"
+
+
+class Proposal(Struct, frozen=True):
+    """`id` is the memory to replace or to withdraw."""
+
+    quote: str
+    action: Literal["add", "replace", "withdraw"] = "add"
+    id: str = ""
+    kind: MemoryKind = "fact"
+    text: str = ""
+    reason: str = ""
+
+
+class Evidence(Struct, frozen=True):
+    """What the user typed, what else the proposing model had read, and that model's reply."""
+
+    said: Sequence[Said]
+    hearsay: str
+    echo: int
+
+
+class Refused(Exception):
+    """Its argument is the cause."""
+
+
+async def submit(
+    runtime: Runtime,
+    batch: str,
+    proposals: Sequence[Proposal | None],
+    evidence: Evidence,
+    *,
+    review: bool,
+) -> ProposalsJudged:
+    """Judge proposals and make their changes in one append, once for each `batch`."""
+    thread, logs = runtime.log, runtime.logs
+    book = await open_book(logs, thread.owner, thread.id)
+
+    def decide() -> list[Event]:
+        judge = Judge(book, thread, evidence, review)
+        verdicts = tuple(map(judge.verdict, proposals))
+        return [*judge.events, ProposalsJudged(batch, verdicts)]
+
+    with contextlib.suppress(KeyTaken):  # it was made before a crash
+        await book.change(logs, decide)
+    record = await logs.find(book.log, batch)
+    return cast(ProposalsJudged, record and record.event)
+
+
+def new_id(book: Book) -> str:
+    while (id := f"m{secrets.token_hex(4)}") in book.items:
+        pass
+    return id
+
+
+class Judge:
+    """Judges one batch against a book, and collects the events of what it admits."""
+
+    def __init__(self, book: Book, thread: LogInfo, evidence: Evidence, review: bool) -> None:
+        self.events: list[Event] = []
+        self._book = book
+        self._thread = thread
+        self._evidence = evidence
+        self._review = review
+        self._added: set[str] = set()  # gists
+        self._retired: set[str] = set()
+
+    def verdict(self, proposal: Proposal | None) -> tuple[str, str]:
+        try:
+            if proposal is None:
+                raise Refused("unreadable")
+            return self._admit(proposal), ""
+        except Refused as refusal:
+            return "", refusal.args[0]
+
+    def _admit(self, proposal: Proposal) -> str:
+        message, quote = self._quoted(proposal.quote)
+        if not (self._book.on and self._book.was_on(message.at_ms)):
+            raise Refused("memory_is_off")
+        if _SECRET.search(f"{quote}\n{proposal.text[:5000]}\n{proposal.reason[:5000]}"):
+            raise Refused("secret")
+        old = None if proposal.action == "add" else self._target(proposal.id, message)
+        receipt = MemoryChanged(
+            old.id if old else "",
+            "questioned" if self._review else "withdrawn",
+            said_ms=message.at_ms,
+            echo=Source(self._evidence.echo, self._evidence.echo, self._thread.id),
+            quote=quote,
+            reason=normalise(proposal.reason)[:MAX_REASON_CHARS],
+            thread=self._thread.name,
+            message_id=message.message_id,
+            sources=(Source(message.seq, message.seq, self._thread.id),),
+        )
+        if old and proposal.action == "withdraw":
+            if old.status == "questioned" and self._review:
+                raise Refused("duplicate")
+            self._retire(old, receipt)
+            return old.id
+        return self._add(proposal.kind, self._checked(proposal.text, message), receipt, old)
+
+    def _add(self, kind: MemoryKind, text: str, receipt: MemoryChanged, old: Item | None) -> str:
+        id = new_id(self._book)
+        action: Action = "proposed" if self._review else "added"
+        self._added.add(gist(text))
+        self.events.append(MemoryWritten(id, kind, text, sources=receipt.sources))
+        added = replace(receipt, id=id, action=action, other=old.id if old else "")
+        if old and not self._review:
+            # The reason may speak of the old memory, so it must go if that one is erased.
+            self.events.append(replace(added, reason=""))
+            self._retire(old, replace(receipt, action="superseded", other=id))
+        else:
+            self.events.append(replace(added, reason="" if old else added.reason))
+        return id
+
+    def _retire(self, old: Item, receipt: MemoryChanged) -> None:
+        self._retired.add(old.id)
+        self.events.append(replace(receipt, sources=(*receipt.sources, self._book.source(old))))
+
+    def _quoted(self, quote: str) -> tuple[Said, str]:
+        """The newest message that holds a quote as whole words, and its own spelling of them."""
+        wanted = normalise(quote).translate(_MARKS).strip("\"'.!?\u3002 ")[:MAX_MEMORY_CHARS]
+        edges = [r"\b" * (end.isascii() and end.isalnum()) for end in (wanted[:1], wanted[-1:])]
+        whole = len(wanted) < MAX_MEMORY_CHARS
+        pattern = re.compile(
+            edges[0] + re.escape(wanted) + edges[1] * whole, re.I | re.A * wanted.isascii()
+        )
+        for message in reversed(self._evidence.said):
+            text = normalise(message.text)
+            found = pattern.search(text.translate(_MARKS))
+            if found and len(wanted.encode()) >= MIN_QUOTE_BYTES:
+                return message, text[found.start() : found.end()]
+        raise Refused("not_the_users_words")
+
+    def _target(self, id: str, message: Said) -> Item:
+        old = self._book.items.get(id.strip())
+        if old is None:
+            raise Refused("unknown_id")
+        if old.status not in IN_FORCE or old.id in self._retired:
+            raise Refused("not_active")
+        if old.said_ms > message.at_ms:
+            raise Refused("outdated")  # extraction ran late, and the user has spoken since
+        return old
+
+    def _checked(self, proposed: str, message: Said) -> str:
+        text = normalise(proposed)
+        if not 0 < len(text) <= MAX_MEMORY_CHARS:
+            raise Refused("too_long" if text else "empty")
+        if gist(text) in self._book.by_gist or gist(text) in self._added:
+            raise Refused("duplicate")
+        # A true quote, such as "thanks", must not carry in what somebody else said.
+        stems = _stems(text)
+        if stems.isdisjoint(_stems(message.text)) and 2 * len(
+            stems & _stems(self._evidence.hearsay)
+        ) > len(stems):
+            raise Refused("not_the_users_words")
+        return text
+
+
+def _stems(text: str) -> set[str]:
+    return {word[:4] for word in _WORD.findall(text.casefold()) if word not in _FRAMING}

@@ -1,0 +1,121 @@
+"""The model's own way to a user's memories. Whose they are comes from the thread alone."""
+
+import json
+from functools import partial
+
+from msgspec import Struct
+
+from perdure.components.citing import byline, day
+from perdure.components.memory import prompts
+from perdure.components.memory.admission import Evidence, Proposal, Said, submit
+from perdure.components.memory.book import read_book
+from perdure.components.memory.delivery import as_text
+from perdure.components.memory.events import MemoryKind
+from perdure.components.memory.extraction import spoken
+from perdure.components.memory.settings import MemorySettings
+from perdure.core.component import Found, OwnTool, Place, Runtime
+from perdure.core.event import Source
+from perdure.core.log import THREAD
+from perdure.core.text import excerpt
+from perdure.core.thread import Thread
+
+MAX_MEMORIES = 8
+MAX_PASSAGES = 5
+PASSAGE_CHARS = 400
+
+OFF = "Memory is switched off for this user."
+_REFUSALS = {
+    "not_the_users_words": "The quote must be the user's own words, exactly as they typed them.",
+    "memory_is_off": OFF,
+    "secret": "Secrets are never remembered.",
+    "unknown_id": "The user has no memory with that id. memory_search gives the ids.",
+    "not_active": "That memory is no longer in force.",
+    "outdated": "The user has changed that memory since.",
+    "empty": "The text is empty.",
+    "too_long": "The text is too long. Write one short sentence.",
+    "duplicate": "That is known already.",
+}
+
+
+class _Search(Struct, forbid_unknown_fields=True):
+    query: str
+
+
+class _Save(Struct, forbid_unknown_fields=True):
+    quote: str
+    text: str
+    kind: MemoryKind = "fact"
+    replaces: str = ""
+
+
+class _Forget(Struct, forbid_unknown_fields=True):
+    id: str
+    quote: str
+
+
+def memory_tools(settings: MemorySettings) -> list[OwnTool]:
+    change = partial(_change, settings)
+    return [
+        OwnTool.of("memory_search", prompts.SEARCH_DESCRIPTION, _Search, _search),
+        OwnTool.of("memory_save", prompts.SAVE_DESCRIPTION, _Save, change),
+        OwnTool.of("memory_forget", prompts.FORGET_DESCRIPTION, _Forget, change),
+    ]
+
+
+async def _search(runtime: Runtime, thread: Thread, place: Place, arguments: _Search) -> Found:
+    logs, own, query = runtime.logs, runtime.log, arguments.query
+    book = await read_book(logs, own.owner)
+    if not book.on:
+        return Found(OFF, error=True)
+    items = await book.matching(logs, query, MAX_MEMORIES)
+    lines = [
+        f"{item.id} ({item.wording.kind} of {day(item.changes[0].at_ms)}"
+        f"{', since replaced' * (item.status == 'superseded')}): {as_text(item)}"
+        for item in items
+    ]
+    sources = [book.source(item) for item in items]
+    found = await logs.search(THREAD, own.owner, query, limit=10 * MAX_PASSAGES)
+    others = [match for match in found if match.log != own.id and book.was_on(match.record.at_ms)]
+    for match in others[:MAX_PASSAGES]:
+        said = json.dumps(excerpt(match.passage, query, PASSAGE_CHARS)[1], ensure_ascii=False)
+        lines.append(f"From another conversation ({byline(match.record)}): {said}")
+        sources.append(Source(match.record.seq, match.record.seq, match.log))
+    return Found("\n".join(lines) or "Nothing matches. Try other words.", tuple(sources))
+
+
+async def _change(
+    settings: MemorySettings,
+    runtime: Runtime,
+    thread: Thread,
+    place: Place,
+    arguments: _Save | _Forget,
+) -> Found:
+    turn, entries = thread.open_turn().id, thread.view.entries
+    typed = [entry.id for entry in entries if entry.role == "user" and entry.kind == "message"]
+    reason = "The user asked for it."
+    if isinstance(arguments, _Forget):
+        proposal, typed = Proposal(arguments.quote, "withdraw", arguments.id, reason=reason), [turn]
+    else:
+        old = arguments.replaces
+        proposal = Proposal(
+            arguments.quote,
+            "replace" if old else "add",
+            old,
+            arguments.kind,
+            arguments.text,
+            reason,
+        )
+    said: list[Said] = []
+    for seq in typed[-settings.max_messages :]:
+        records = await runtime.logs.read(runtime.log.id, seq - 1, limit=1)
+        said += filter(None, map(spoken, records))
+    hearsay = "\n".join(e.text for e in entries if e.role != "user" or e.kind != "message")
+    batch = f"{runtime.log.id}:call:{place.reply}:{place.index}"
+    evidence = Evidence(said, hearsay, place.reply)
+    judged = await submit(runtime, batch, [proposal], evidence, review=settings.review)
+    ((id, cause),) = judged.verdicts
+    if cause:
+        return Found(_REFUSALS[cause], error=True)
+    if settings.review:
+        return Found(f"That waits for the user's review, as {id}.")
+    return Found(f"Dropped {id}." if isinstance(arguments, _Forget) else f"Remembered as {id}.")
