@@ -1,6 +1,6 @@
 """Turn recall@10 of search, on long conversations whose questions have labelled evidence.
 
-    python benchmarks/recall.py FOLDER
+    python benchmarks/recall.py FOLDER [--rerank]
 
 FOLDER holds pairs of files: `N.messages.jsonl` in the import format, and `N.questions.jsonl` with
 `question`, `evidence` (message ids) and `category`. docs/search.md names the data, which is not
@@ -21,6 +21,7 @@ import perdure
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--rerank", action="store_true")
     args = parser.parse_args()
     files = sorted(args.folder.glob("*.messages.jsonl"))
     if not files:
@@ -33,7 +34,7 @@ def main() -> None:
             store.import_messages(file, user=user)
             for line in file.with_name(f"{user}.questions.jsonl").read_bytes().splitlines():
                 asked, start = json.loads(line), time.process_time()
-                hits = store.search(asked["question"], user=user, limit=10)
+                hits = store.search(asked["question"], user=user, limit=10, rerank=args.rerank)
                 cpu_s.append(time.process_time() - start)
                 evidence = set(asked["evidence"])
                 share = len(evidence & {hit.message_id for hit in hits}) / len(evidence)

@@ -58,13 +58,20 @@ class AsyncStore:
         return await read_history(self._store, log)
 
     async def search(
-        self, query: str, *, user: str | None = None, limit: int = 10, thread: str | None = None
+        self,
+        query: str,
+        *,
+        user: str | None = None,
+        limit: int = 10,
+        thread: str | None = None,
+        rerank: bool = False,
     ) -> list[Hit]:
         """The messages that best match a text, in all of a user's threads or in one.
 
-        It sees everything that was committed before the call.
+        It sees everything that was committed before the call. `rerank` has a small local model
+        reorder the best hits, and needs the `embeddings` extra.
         """
-        return await search_threads(self._store, checked_user(user), query, limit, thread)
+        return await search_threads(self._store, checked_user(user), query, limit, thread, rerank)
 
     async def import_messages(
         self, source: "Rows", *, user: str | None = None, agent: str | None = None

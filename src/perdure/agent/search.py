@@ -1,13 +1,20 @@
 """Searching a user's threads."""
 
+import math
 from dataclasses import dataclass
 from datetime import datetime
 
 from perdure.agent.history import as_said, find_thread, given_id, moment
 from perdure.agent.inputs import checked_id
 from perdure.core.log import THREAD, Match
+from perdure.core.text import clean
 from perdure.errors import InputError
+from perdure.models import reranker
+from perdure.runtime.workers import in_thread
 from perdure.store.contract import Store
+
+RERANKED = 30  # hits
+RANK_WEIGHT = 3.0  # the index's order still counts: it knows neighbours and dates, the model not
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,15 +30,29 @@ class Hit:
 
 
 async def search_threads(
-    store: Store, user: str, query: object, limit: object, thread: str | None
+    store: Store, user: str, query: object, limit: object, thread: str | None, rerank: bool
 ) -> list[Hit]:
     if not isinstance(query, str):
         raise InputError(f"A query must be a string, not {type(query).__name__}.")
     if not isinstance(limit, int) or limit < 1:
         raise InputError(f"limit must be a whole number of at least 1, not {limit!r}.")
     log = None if thread is None else await find_thread(store, user, checked_id(thread, "thread"))
-    matches = await store.search(THREAD, user, query, log=log.id if log else None, limit=limit)
-    return [_hit(match) for match in matches]
+    model = await in_thread(reranker.load) if rerank else None
+    wanted = max(limit, RERANKED) if model else limit
+    matches = await store.search(THREAD, user, query, log=log.id if log else None, limit=wanted)
+    if model and matches:
+        matches[:RERANKED] = await in_thread(lambda: _reranked(model, query, matches[:RERANKED]))
+    return [_hit(match) for match in matches[:limit]]
+
+
+def _reranked(model: reranker.CrossEncoder, query: str, matches: list[Match]) -> list[Match]:
+    def spoken(match: Match) -> str:
+        words = match.record.event.words()
+        return f"{words.speaker}: {match.passage}" if words and words.speaker else match.passage
+
+    logits = model.scores(clean(query), [*map(spoken, matches)])
+    blend = [logit - RANK_WEIGHT * math.log(rank) for rank, logit in enumerate(logits, 1)]
+    return [matches[at] for at in sorted(range(len(matches)), key=lambda at: -blend[at])]
 
 
 def _hit(match: Match) -> Hit:

@@ -17,6 +17,7 @@ WIDTH = 100
 @click.argument("words", metavar="QUERY", nargs=-1, required=True)
 @click.option("--limit", type=click.IntRange(1), default=10, metavar="N", help="Default: 10.")
 @click.option("--thread", metavar="THREAD", help="Only in this thread.")
+@click.option("--rerank", is_flag=True, help="Reorder with a local model: better, and slower.")
 @store_option
 @user_option
 @json_option
@@ -24,6 +25,7 @@ def search(
     words: tuple[str, ...],
     limit: int,
     thread: str | None,
+    rerank: bool,
     store: str | None,
     user: str | None,
     as_json: bool,
@@ -32,7 +34,9 @@ def search(
     query = " ".join(words)
 
     async def ask(source: Store) -> list[Hit]:
-        return await AsyncStore(source).search(query, user=user, limit=limit, thread=thread)
+        return await AsyncStore(source).search(
+            query, user=user, limit=limit, thread=thread, rerank=rerank
+        )
 
     async def in_thread() -> list[Hit]:  # which must exist
         async with opened(store) as source:
