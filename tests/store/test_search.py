@@ -59,6 +59,7 @@ async def long_result(db, text):
     ("query", "text"),
     [
         ("painting", "She painted it"),
+        ("buying", "I bought it"),
         ("CAFE", "un cafe\u0301 noir"),
         ("straße", "STRASSE 5"),
         ("lodz", "Łódź"),
