@@ -43,16 +43,16 @@ these they this those to us ve was we were what when where which while who whom 
 would you your"""
 _STOP_WORDS = frozenset(_STOP.split())
 # "What did I buy?" is answered by "I bought", which no stemmer sees. Ambiguous forms are left out.
-_IRREGULAR = """become/became begin/began/begun break/broke/broken bring/brought build/built buy/bought
-catch/caught child/children choose/chose/chosen come/came draw/drew/drawn drink/drank/drunk
-drive/drove/driven eat/ate/eaten fall/fell/fallen feed/fed feel/felt fight/fought find/found
-fly/flew/flown foot/feet forget/forgot/forgotten freeze/froze/frozen get/got/gotten give/gave/given
-go/goes/went/gone grow/grew/grown hear/heard hide/hid/hidden hold/held keep/kept know/knew/known
-lead/led lend/lent lose/lost make/made man/men mean/meant meet/met pay/paid ride/rode/ridden run/ran
-say/said see/saw/seen seek/sought sell/sold send/sent show/shown sing/sang/sung sleep/slept
-speak/spoke/spoken spend/spent stand/stood steal/stole/stolen swim/swam take/took/taken teach/taught
-tell/told think/thought throw/threw/thrown tooth/teeth understand/understood wake/woke/woken
-wear/wore/worn win/won woman/women write/wrote/written"""
+_IRREGULAR = """become/became begin/began/begun break/broke/broken bring/brought build/built
+buy/bought catch/caught child/children choose/chose/chosen come/came draw/drew/drawn
+drink/drank/drunk drive/drove/driven eat/ate/eaten fall/fell/fallen feed/fed feel/felt fight/fought
+find/found fly/flew/flown foot/feet forget/forgot/forgotten freeze/froze/frozen get/got/gotten
+give/gave/given go/goes/went/gone grow/grew/grown hear/heard hide/hid/hidden hold/held keep/kept
+know/knew/known lead/led lend/lent lose/lost make/made man/men mean/meant meet/met pay/paid
+ride/rode/ridden run/ran say/said see/saw/seen seek/sought sell/sold send/sent show/shown
+sing/sang/sung sleep/slept speak/spoke/spoken spend/spent stand/stood steal/stole/stolen swim/swam
+take/took/taken teach/taught tell/told think/thought throw/threw/thrown tooth/teeth
+understand/understood wake/woke/woken wear/wore/worn win/won woman/women write/wrote/written"""
 _BASE = {form: forms.split("/")[0] for forms in _IRREGULAR.split() for form in forms.split("/")}
 _MONTHS = "january february march april may june july august september october november december"
 
