@@ -280,7 +280,9 @@ def test_a_script_ends_silently_with_everything_inside_the_stores_folder(folder,
         next(events)
     """)
     result = folder.run("-X", "dev", "-B", "app.py", serve(lambda _: says("a b c")).url)
-    assert (result.returncode, result.stderr) == (0, "")
+    # Development mode also reports slow callbacks, which depend on the machine's load.
+    noise = [line for line in result.stderr.splitlines() if not line.startswith("Executing <")]
+    assert (result.returncode, noise) == (0, [])
     assert sorted(path.name for path in folder.path.iterdir()) == ["app.py", "data"]
 
 

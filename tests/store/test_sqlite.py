@@ -136,7 +136,7 @@ def test_a_full_disk_gives_one_error_and_the_turn_finishes_once_there_is_room(ma
 
     def small(path):
         db = connect(path)
-        db.execute("PRAGMA max_page_count = 20")
+        db.execute("PRAGMA max_page_count = 28")
         return db
 
     model = ScriptedModel([Call("fill"), "done"])
