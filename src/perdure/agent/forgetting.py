@@ -52,9 +52,10 @@ async def forget(
             raise NotFound(f"User {user!r} has no thread {thread!r}. `perdure threads` lists them.")
         wanted = Erasure(user, logs=(log.id,), spared=(MemoryWritten.type,) * keep)
     elif memory is not None:
-        changes = [c for item in lineage(book, upkeep.find(book, memory)) for c in item.changes]
+        items = lineage(book, upkeep.find(book, memory))
+        changes = [change for item in items for change in item.changes]
         own = (Source(seq, seq, book.log) for c in changes for seq in (c.seq, c.wording.seq))
-        wanted = Erasure(user, events=(*own, *filter(None, (c.event.echo for c in changes))))
+        wanted = Erasure(user, events=(*own, *(echo for item in items for echo in item.echoes)))
     else:
         wanted = Erasure(user, everything=True)
     reach = await store.erase(wanted, dry_run=dry_run)

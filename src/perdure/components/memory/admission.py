@@ -83,11 +83,12 @@ async def submit(
     """Judge proposals and make their changes in one append, once for each `batch`."""
     thread, logs = runtime.log, runtime.logs
     book = await open_book(logs, thread.owner, thread.id)
+    echo = Source(evidence.echo, evidence.echo, thread.id)
 
     def decide() -> list[Event]:
         judge = Judge(book, thread, evidence, review)
         verdicts = tuple(map(judge.verdict, proposals))
-        return [*judge.events, ProposalsJudged(batch, verdicts)]
+        return [*judge.events, ProposalsJudged(batch, echo, verdicts, tuple(judge.repeats))]
 
     with contextlib.suppress(KeyTaken):  # it was made before a crash
         await book.change(logs, decide)
@@ -106,6 +107,7 @@ class Judge:
 
     def __init__(self, book: Book, thread: LogInfo, evidence: Evidence, review: bool) -> None:
         self.events: list[Event] = []
+        self.repeats: list[str] = []
         self._book = book
         self._thread = thread
         self._evidence = evidence
@@ -117,6 +119,8 @@ class Judge:
         try:
             if proposal is None:
                 raise Refused("unreadable")
+            if twin := self._book.by_gist.get(gist(proposal.text)):
+                self.repeats.append(twin.id)
             return self._admit(proposal), ""
         except Refused as refusal:
             return "", refusal.args[0]
@@ -132,7 +136,6 @@ class Judge:
             old.id if old else "",
             "questioned" if self._review else "withdrawn",
             said_ms=message.at_ms,
-            echo=Source(self._evidence.echo, self._evidence.echo, self._thread.id),
             quote=quote,
             reason=normalise(proposal.reason)[:MAX_REASON_CHARS],
             thread=self._thread.name,

@@ -9,8 +9,10 @@ Every change pushes the memory's previous state, and `undone` pops it.
 
 import bisect
 import contextlib
+import heapq
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from perdure.components.memory.events import (
@@ -21,6 +23,7 @@ from perdure.components.memory.events import (
     MemoryKind,
     MemorySwitched,
     MemoryWritten,
+    ProposalsJudged,
 )
 from perdure.core.event import ContentErased, Event, Record, Source
 from perdure.core.log import THREAD, HeadMoved, LogInfo, Logs
@@ -29,6 +32,7 @@ from perdure.errors import NotFound
 
 CACHED_MEMORIES = 200_000
 CACHED_USERS = 1000
+LINE_TOKENS = 3  # around a memory's text
 
 Status = Literal[
     "active", "pending", "questioned", "superseded", "deleted", "withdrawn", "rejected", "undone"
@@ -59,13 +63,14 @@ class State(NamedTuple):
 class Item:
     """One memory. `origin` is the message that it was drawn from, if any."""
 
-    __slots__ = ("changes", "id", "origin", "stack", "tokens")
+    __slots__ = ("changes", "echoes", "id", "origin", "stack", "tokens")
 
     def __init__(self, id: str, wording: Wording, origin: Source | None) -> None:
         self.id = id
         self.origin = origin
         self.stack = [State("undone", wording, None)]
         self.changes: list[Change] = []
+        self.echoes: list[Source] = []  # model replies that proposed it, or a change to it
         self.tokens = 0
 
     @property
@@ -116,14 +121,12 @@ class Book:
     def _clear(self) -> None:
         self.head = 0
         self.items: dict[str, Item] = {}  # oldest first, and none that is erased
-        self.in_force: dict[MemoryKind, dict[str, Item]] = {"rule": {}, "fact": {}}
+        self._in_force: dict[MemoryKind, dict[int, dict[str, Item]]] = {"rule": {}, "fact": {}}
         self.by_gist: dict[str, Item] = {}  # in force or pending
+        self.tokens = 0  # of those in force
         self._written: dict[str, Wording] = {}
         self._changed: list[tuple[int, str]] = []
         self._switches: list[int] = []  # the times at which it went off, on, off...
-
-    def __len__(self) -> int:
-        return sum(map(len, self.in_force.values()))
 
     @property
     def on(self) -> bool:
@@ -135,13 +138,26 @@ class Book:
     def source(self, item: Item) -> Source:
         return Source(item.wording.seq, item.wording.seq, self.log)
 
-    def newest_first(self) -> Iterator[Item]:
-        """Those in force, rules before facts."""
-        for items in self.in_force.values():
-            yield from reversed(items.values())
+    def newest(self, budget_tokens: int, wanted: Callable[[Item], bool] = bool) -> list[Item]:
+        """Rules before facts and the newest first, skipping what does not fit and going on.
+
+        They are kept by size, so that filling the last gap does not take a walk through them all.
+        """
+        chosen, left = [], budget_tokens
+
+        def fits(item: Item) -> bool:
+            return item.tokens <= left
+
+        for by_size in self._in_force.values():
+            runs = [takewhile(fits, reversed(items.values())) for items in by_size.values()]
+            for item in heapq.merge(*runs, key=lambda item: item.changes[-1].seq, reverse=True):
+                if fits(item) and wanted(item):
+                    chosen.append(item)
+                    left -= item.tokens
+        return chosen
 
     def changed_since(self, seq: int) -> list[Item]:
-        """Those in force that were changed past a position, in the order of `newest_first`."""
+        """Those in force that were changed past a position, in the order of `newest`."""
         changed = self._changed[bisect.bisect_left(self._changed, (seq + 1, "")) :]
         items = (self.items[id] for id in dict.fromkeys(id for _, id in reversed(changed)))
         current = (item for item in items if item.status in IN_FORCE)
@@ -197,6 +213,10 @@ class Book:
                 self.items[event.id] = Item(event.id, wording, next(iter(event.sources), None))
         elif type(event) is MemoryChanged and (item := self.items.get(event.id)):
             self._move(item, record, event)
+        elif type(event) is ProposalsJudged:
+            for id in {*event.repeats, *(id for id, _ in event.verdicts)}:
+                if id in self.items:
+                    self.items[id].echoes.append(event.echo)
         elif type(event) is MemorySwitched and event.on != self.on:
             self._switches.append(max([record.at_ms, *self._switches[-1:]]))
 
@@ -208,15 +228,27 @@ class Book:
         item.changes.append(change := Change(record.seq, record.at_ms, event, wording))
         if event.action != "undone":
             item.stack.append(State(_status_after(event.action, before.status), wording, change))
-        self.in_force[before.wording.kind].pop(item.id, None)
+        if self._in_force[before.wording.kind].get(item.tokens, {}).pop(item.id, None):
+            self.tokens -= item.tokens
+        item.tokens = estimate_tokens(wording.text) + LINE_TOKENS
         if self.by_gist.get(old := gist(before.wording.text)) is item:
             del self.by_gist[old]
         if item.status in IN_FORCE:
-            self.in_force[wording.kind][item.id] = item
+            self._in_force[wording.kind].setdefault(item.tokens, {})[item.id] = item
+            self.tokens += item.tokens
         if item.status in (*IN_FORCE, "pending"):
             self.by_gist[old if wording is before.wording else gist(wording.text)] = item
-        item.tokens = estimate_tokens(wording.text)
         self._changed.append((record.seq, item.id))
+
+
+def choose(items: Iterable[Item], budget_tokens: int) -> list[Item]:
+    """In their order, skipping what does not fit and going on."""
+    chosen = []
+    for item in items:
+        if item.tokens <= budget_tokens:
+            chosen.append(item)
+            budget_tokens -= item.tokens
+    return chosen
 
 
 def _status_after(action: Action, before: Status) -> Status:

@@ -4,13 +4,12 @@ The block in the instructions is written anew only when something in view is no 
 when a compaction has broken the cache anyway. All else arrives as a note.
 """
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from html import escape
-from itertools import islice
 
 from perdure.components.memory import prompts
-from perdure.components.memory.book import IN_FORCE, Book, Item, read_book
+from perdure.components.memory.book import IN_FORCE, Book, Item, choose, read_book
 from perdure.components.memory.events import MEMORY, MemoriesDelivered, Shown
 from perdure.components.memory.settings import MemorySettings
 from perdure.core import events as ev
@@ -20,21 +19,8 @@ from perdure.core.text import clip
 from perdure.core.thread import Thread
 from perdure.core.view import WHOLE_PROMPT
 
-LINE_TOKENS = 3  # around a memory's text
-SHORTEST_TOKENS = LINE_TOKENS + 1
 MAX_RELEVANT = 10
 MAX_QUERY_CHARS = 2000
-
-
-def choose(items: Iterable[Item], budget_tokens: int) -> list[Item]:
-    """In their order, skipping what does not fit and going on."""
-    chosen = []
-    for item in items:
-        if item.tokens + LINE_TOKENS <= budget_tokens:
-            chosen.append(item)
-            if (budget_tokens := budget_tokens - item.tokens - LINE_TOKENS) < SHORTEST_TOKENS:
-                break
-    return chosen
 
 
 def as_text(item: Item) -> str:
@@ -65,29 +51,24 @@ class Delivery:
         window = runtime.models("")[0].window
         budget = min(self.settings.budget_tokens, (window or 2**30) // 8)
         matches = []
-        if self.settings.relevant_tokens and len(book) > len(choose(book.newest_first(), budget)):
+        if self.settings.relevant_tokens and book.tokens > budget:
             query = clip(turn.message.text, MAX_QUERY_CHARS)
             matches = await book.matching(runtime.logs, query, 4 * MAX_RELEVANT)
         afresh = self.afresh or not all(_stands(book, shown) for shown in self.shown)
         in_view = {entry.id for entry in view.entries if not entry.length}
         told = set() if afresh else {shown.id for shown in self.shown}
 
-        def untold(items: Iterable[Item]) -> Iterable[Item]:
-            for item in items:
-                here = (
-                    item.origin
-                    and item.origin.log == runtime.log.id
-                    and item.origin.first in in_view
-                )
-                # An edit is news even to the thread that the memory came from.
-                if not (item.id in told or (here and item.wording is item.stack[0].wording)):
-                    yield item
+        def untold(item: Item) -> bool:
+            origin = item.origin
+            here = origin and origin.log == runtime.log.id and origin.first in in_view
+            # An edit is news even to the thread that the memory came from.
+            return not (item.id in told or (here and item.wording is item.stack[0].wording))
 
-        block = choose(untold(book.newest_first()), budget) if afresh else []
-        noted = [] if afresh else choose(untold(book.changed_since(self.through)), budget)
+        block = book.newest(budget, untold) if afresh else []
+        noted = [] if afresh else choose(filter(untold, book.changed_since(self.through)), budget)
         told |= {item.id for item in (*block, *noted)}
-        relevant = islice(untold(item for item in matches if item.status in IN_FORCE), MAX_RELEVANT)
-        noted += choose(relevant, min(self.settings.relevant_tokens, budget))
+        relevant = [item for item in matches if item.status in IN_FORCE and untold(item)]
+        noted += choose(relevant[:MAX_RELEVANT], min(self.settings.relevant_tokens, budget))
         events = self._set_block(book, block) if afresh else []
         if noted:
             text, sources = _render(prompts.NOTE, book, noted, told)

@@ -52,14 +52,13 @@ class MemoryWritten(Event, frozen=True):
 class MemoryChanged(Event, frozen=True):
     """`other` is the memory that this one replaces, or if it is superseded, is replaced by.
 
-    `said_ms` is when the quote was typed, and `echo` the model reply that proposed the change.
+    `said_ms` is when the quote was typed.
     """
 
     id: str
     action: Action
     other: str = ""
     said_ms: int = 0
-    echo: Source | None = None
     quote: Content[str] = ""
     reason: Content[str] = ""
     thread: Content[str] = ""
@@ -76,10 +75,13 @@ class ProposalsJudged(Event, frozen=True):
     """Appended with the changes that it admits, so that they are made once.
 
     For each proposal: the id that it added or withdrew, or else the cause of its refusal.
+    `repeats` are the memories that the reply at `echo` proposed again, and so holds a copy of.
     """
 
     batch: str
+    echo: Source
     verdicts: tuple[tuple[str, str], ...] = ()
+    repeats: tuple[str, ...] = ()
 
     def key(self) -> str:
         return self.batch

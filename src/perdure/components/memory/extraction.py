@@ -12,8 +12,7 @@ from msgspec.structs import replace
 
 from perdure.components.memory import prompts
 from perdure.components.memory.admission import Evidence, Proposal, Said, submit
-from perdure.components.memory.book import IN_FORCE, Book, Item, read_book
-from perdure.components.memory.delivery import choose
+from perdure.components.memory.book import IN_FORCE, Book, Item, choose, read_book
 from perdure.components.memory.events import MEMORY, ExtractionFinished, ProposalsJudged
 from perdure.components.memory.settings import MemorySettings
 from perdure.core import events as ev
@@ -155,12 +154,12 @@ class Extraction:
     async def _known(
         self, runtime: Runtime, book: Book, part: Sequence[Said], room: int
     ) -> list[Item]:
-        known = choose(book.newest_first(), room * 2 // 3)  # the rest is for their ids
-        if len(known) == len(book):
+        known = book.newest(room := room * 2 // 3)  # the rest is for their ids
+        if book.tokens <= room:
             return known
         found = await book.matching(runtime.logs, " ".join(m.text for m in part), MAX_MATCHES)
         relevant = [item for item in found if item.status in IN_FORCE]
-        return choose(dict.fromkeys(chain(relevant, known)), room * 2 // 3)
+        return choose(dict.fromkeys(chain(relevant, known)), room)
 
     def _prompt(
         self, runtime: Runtime, known: Sequence[Item], context: Sequence[Said], part: Sequence[Said]
