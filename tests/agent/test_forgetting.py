@@ -306,3 +306,9 @@ def test_the_commands_keep_and_erase_memories(agent, folder, store):
     assert unasked.returncode == 2 and "threads: 1 (t)" in unasked.stderr
     assert row("forget", "--dry-run")["memories"] == [id] and traces(store, "zq")
     assert row("forget", "--yes")["threads"] == ["t"] and traces(store, "zq") == []
+
+
+def test_a_deleted_twin_is_erased_with_the_memory(db, store):
+    db.delete_memory(db.add_memory(f"Has {WORD}.").id)
+    db.forget(user="local", memory=db.add_memory(f"has {WORD}").id)
+    assert traces(store, STEM) == []

@@ -11,7 +11,7 @@ from perdure.agent.history import event_row
 from perdure.agent.inputs import checked_id
 from perdure.agent.memories import changed, described, lineage
 from perdure.components.memory import upkeep
-from perdure.components.memory.book import read_book
+from perdure.components.memory.book import IN_FORCE, gist, read_book
 from perdure.components.memory.events import MEMORY, MemoryWritten
 from perdure.core.event import Source
 from perdure.core.log import THREAD
@@ -53,6 +53,12 @@ async def forget(
         wanted = Erasure(user, logs=(log.id,), spared=(MemoryWritten.type,) * keep)
     elif memory is not None:
         items = lineage(book, upkeep.find(book, memory))
+        said = {gist(change.wording.text) for item in items for change in item.changes}
+        items += [  # the same words, once added and since put away
+            item
+            for item in book.items.values()
+            if item.status not in IN_FORCE and gist(item.wording.text) in said
+        ]
         changes = [change for item in items for change in item.changes]
         own = (Source(seq, seq, book.log) for c in changes for seq in (c.seq, c.wording.seq))
         wanted = Erasure(user, events=(*own, *(echo for item in items for echo in item.echoes)))

@@ -147,7 +147,6 @@ def lineage(book: Book, item: Item) -> list[Item]:
 
 def described(book: Book, item: Item) -> Remembered:
     first, old = item.changes[0], book.items.get(item.supersedes)
-    replacing = [c.event.reason for c in old.changes if c.event.other == item.id] if old else []
     return Remembered(
         item.id,
         item.wording.kind,
@@ -155,7 +154,7 @@ def described(book: Book, item: Item) -> Remembered:
         item.status,
         moment(first.event.said_ms or first.at_ms),
         first.event.quote or None,
-        first.event.reason or next(iter(replacing), None) or None,
+        first.event.reason or item.reason or None,
         first.event.thread or None,
         first.event.message_id or None,
         old.id if old else None,

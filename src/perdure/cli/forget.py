@@ -70,6 +70,8 @@ def _describe(receipt: Forgotten) -> str:
     def listed(label: str, names: tuple[str, ...]) -> str:
         return f"  {label}: {len(names):,}" + f" ({one_line(', '.join(names))})" * bool(names)
 
+    if not receipt.events:
+        return f"Nothing is stored of user {one_line(receipt.user)}. Check the name."
     return "\n".join(
         [
             f"{'Would erase' if receipt.dry_run else 'Erased'}, of user {one_line(receipt.user)}:",

@@ -55,7 +55,14 @@ class Runtime(Protocol):
         """A value that is made once per turn in this process, and never stored."""
 
     async def finish_follow_ups(self, timeout_s: float) -> None:
-        """Wait for the follow-up work that this agent owes in the user's threads."""
+        """Wait for the follow-up work owed in the user's threads: this agent's, and any under way."""
+
+
+class Rest(Struct, frozen=True):
+    """Follow-up work that failed at `seq` is left to a later runner, from `until_ms` on."""
+
+    seq: int
+    until_ms: int
 
 
 class Effect(Struct, frozen=True):
@@ -65,6 +72,7 @@ class Effect(Struct, frozen=True):
     run: Callable[[Runtime], Awaitable[Sequence[Event]]]
     marks: Sequence[Event] = ()  # committed before it starts
     interrupted: Sequence[Event] = ()  # committed if an orderly stop cuts it short
+    rest: Rest | None = None
 
 
 Work = Sequence[Event | Effect]

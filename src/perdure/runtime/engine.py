@@ -189,8 +189,9 @@ class Engine:
         # On a one-at-a-time server the wait would be felt, and this thread's words are in view.
         patient = not any(endpoint.lane for endpoint in self.caller.roster.endpoints.values())
         while True:
-            owed = await self.store.owed(self.blueprint.name, now_ms(), owner=own.owner)
-            others = [log for log in owed if log.status != "running" and log.id != own.id]
+            owed = await self.store.owed(None, now_ms(), owner=own.owner)
+            idle = [log for log in owed if log.status != "running" and log.id != own.id]
+            others = [log for log in idle if log.leased or log.agent == self.blueprint.name]
             await self._take_up(others)
             if not (others or (patient and runner.following_up)) or now_ms() >= deadline_ms:
                 return

@@ -110,6 +110,7 @@ class Runner:
         self._services = Services(host, self)
         self._jobs: dict[str, _Job] = {}
         self._outcomes: list[_Outcome] = []
+        self._owed: Sequence[Effect] = ()  # follow-ups, as last planned
         self._broken: set[str] = set()  # follow-ups that raised
         self._due_ms = now_ms()
         self._wake_ms = math.inf
@@ -247,7 +248,7 @@ class Runner:
         moment = self.moment(now)
         starting = [] if self._stopping else self._derive(moment, emit)
         if batch:
-            await self._commit(batch, now, self._standing(bool(starting or self._jobs)))
+            await self._commit(batch, now, self._standing(bool(starting or self._jobs), self._owed))
         del self._outcomes[: len(outcomes)]
         for outcome in outcomes:
             if outcome.saved and not outcome.saved.done():
@@ -289,8 +290,11 @@ class Runner:
                 self._wake_ms = min(self._wake_ms, item.due_ms)
             else:
                 self._cancel([job for job in self._jobs.values() if not job.follow_up])
-        for effect in machine.follow_ups(self._fold, moment):
-            jobs += self._effect_job(effect, emit, follow_up=True)
+        self._owed = machine.follow_ups(self._fold, moment)
+        for effect in self._owed:
+            rest = effect.rest
+            if not rest or (rest.seq <= self.inherited and rest.until_ms <= moment.now_ms):
+                jobs += self._effect_job(effect, emit, follow_up=True)
         return jobs
 
     def _plan(self, moment: Moment) -> machine.Plan:
@@ -301,9 +305,19 @@ class Runner:
                 raise
             return self._failure(error)
 
-    def _standing(self, owes_more: bool) -> Standing:
-        status = self._fold.thread.status
-        return Standing(status, self._due_ms if owes_more or status == "running" else None)
+    def _standing(self, busy: bool, follow_ups: Sequence[Effect]) -> Standing:
+        thread = self.thread
+        if busy or thread.status == "running":
+            return Standing(thread.status, self._due_ms)
+        due = [
+            now_ms() + FOLLOW_UP_RETRY_MS
+            if effect.key in self._broken
+            else effect.rest.until_ms
+            if effect.rest
+            else self._due_ms
+            for effect in follow_ups
+        ]
+        return Standing(thread.status, min(due, default=None))
 
     async def _commit(self, batch: list[Event], now: int, standing: Standing) -> None:
         if self._stopping:  # follow-ups were not asked for, so have the next runner look
@@ -338,11 +352,8 @@ class Runner:
     async def _release(self) -> None:
         store = self._host.store
         moment = self.moment(now_ms())
-        owed = {effect.key for effect in machine.follow_ups(self._fold, moment)}
         chores = not self.thread.active and machine.chores(self._fold, moment)
-        standing = self._standing(bool(owed or chores))
-        if owed and owed <= self._broken and not chores and standing.status != "running":
-            standing = Standing(standing.status, now_ms() + FOLLOW_UP_RETRY_MS)
+        standing = self._standing(bool(chores), machine.follow_ups(self._fold, moment))
         await snapshot_if_useful(store, self.log.id, self._fold)
         await self._see_through(
             store.release(self._lease, expected_head=self.committed, standing=standing)

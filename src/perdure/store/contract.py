@@ -89,8 +89,10 @@ class Store(Logs, ABC):
         """The catalogue, most recently written first."""
 
     @abstractmethod
-    async def owed(self, agent: str, by_ms: int, *, owner: str | None = None) -> list[LogInfo]:
-        """An agent's logs with work due by then, longest overdue first, found without a scan."""
+    async def owed(
+        self, agent: str | None, by_ms: int, *, owner: str | None = None
+    ) -> list[LogInfo]:
+        """Logs with work due by then, longest overdue first, found without a scan."""
 
     @abstractmethod
     async def acquire(self, log: str) -> Lease | None:

@@ -16,10 +16,12 @@ from perdure.components.memory.events import (
     MemoryKind,
     MemoryWritten,
     ProposalsJudged,
+    ReplacementExplained,
 )
 from perdure.core.component import Runtime
 from perdure.core.event import Event, Source
 from perdure.core.log import KeyTaken, LogInfo
+from perdure.store.search.terms import telling_terms
 
 MAX_MEMORY_CHARS = 1000
 MAX_REASON_CHARS = 300
@@ -32,11 +34,9 @@ _SECRET = re.compile(
     r"|-----BEGIN [A-Z ]*PRIVATE KEY|://[^\s:/@]+:[^\s@]+@"
     r"|\b(?i:pass(word|phrase|code|wort)|contraseña|mot de passe|(api|secret|private)[ _-]?key"
     r"|(access|auth|api)[ _-]?token|pin( code)?|cvv)"
-    r"(?i:( (for|to|of|on)( [\w.'-]+){1,3})?\s*((is|ist|est?|lautet)\b|=|:))"
+    r"(?i:( (for|to|of|on)( [\w.'-]+){1,3})?(\s+(is|ist|est?|lautet)\s|'s\s|\s*[=:])\s*\S)"
 )
 _MARKS = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
-_WORD = re.compile(r"\w{4,}")
-_FRAMING = frozenset({"user", "users", "their", "they", "that", "this", "with", "from", "have"})
 
 
 class Said(Struct, frozen=True):
@@ -61,11 +61,16 @@ class Proposal(Struct, frozen=True):
 
 
 class Evidence(Struct, frozen=True):
-    """What the user typed, what else the proposing model had read, and that model's reply."""
+    """What the user typed, the position of the reply that proposed, and what else was read for it.
+
+    If that included `untrusted` tool results or files, any word that is not the user's is suspect.
+    """
 
     said: Sequence[Said]
-    hearsay: str
     echo: int
+    replies: str = ""
+    memories: str = ""
+    untrusted: bool = False
 
 
 class Refused(Exception):
@@ -129,7 +134,7 @@ class Judge:
         message, quote = self._quoted(proposal.quote)
         if not (self._book.on and self._book.was_on(message.at_ms)):
             raise Refused("memory_is_off")
-        if _SECRET.search(f"{quote}\n{proposal.text[:5000]}\n{proposal.reason[:5000]}"):
+        if any(_SECRET.search(text[:5000]) for text in (quote, proposal.text, proposal.reason)):
             raise Refused("secret")
         old = None if proposal.action == "add" else self._target(proposal.id, message)
         receipt = MemoryChanged(
@@ -145,9 +150,12 @@ class Judge:
         if old and proposal.action == "withdraw":
             if old.status == "questioned" and self._review:
                 raise Refused("duplicate")
+            named = _terms(old.wording.text) & _terms(message.text)
+            if self._evidence.untrusted and not named:
+                raise Refused("not_the_users_words")
             self._retire(old, receipt)
             return old.id
-        return self._add(proposal.kind, self._checked(proposal.text, message), receipt, old)
+        return self._add(proposal.kind, self._checked(proposal.text, message, old), receipt, old)
 
     def _add(self, kind: MemoryKind, text: str, receipt: MemoryChanged, old: Item | None) -> str:
         id = new_id(self._book)
@@ -155,12 +163,12 @@ class Judge:
         self._added.add(gist(text))
         self.events.append(MemoryWritten(id, kind, text, sources=receipt.sources))
         added = replace(receipt, id=id, action=action, other=old.id if old else "")
-        if old and not self._review:
-            # The reason may speak of the old memory, so it must go if that one is erased.
-            self.events.append(replace(added, reason=""))
-            self._retire(old, replace(receipt, action="superseded", other=id))
-        else:
-            self.events.append(replace(added, reason="" if old else added.reason))
+        self.events.append(replace(added, reason="") if old else added)
+        if old:
+            sources = (*receipt.sources, self._book.source(old))
+            self.events.append(ReplacementExplained(id, receipt.reason, sources=sources))
+            if not self._review:
+                self._retire(old, replace(receipt, action="superseded", other=id))
         return id
 
     def _retire(self, old: Item, receipt: MemoryChanged) -> None:
@@ -178,7 +186,7 @@ class Judge:
         for message in reversed(self._evidence.said):
             text = normalise(message.text)
             found = pattern.search(text.translate(_MARKS))
-            if found and len(wanted.encode()) >= MIN_QUOTE_BYTES:
+            if found and len(wanted.encode()) >= MIN_QUOTE_BYTES and _terms(wanted):
                 return message, text[found.start() : found.end()]
         raise Refused("not_the_users_words")
 
@@ -192,20 +200,26 @@ class Judge:
             raise Refused("outdated")  # extraction ran late, and the user has spoken since
         return old
 
-    def _checked(self, proposed: str, message: Said) -> str:
-        text = normalise(proposed)
+    def _checked(self, proposed: str, message: Said, old: Item | None) -> str:
+        text, book = normalise(proposed), self._book
         if not 0 < len(text) <= MAX_MEMORY_CHARS:
             raise Refused("too_long" if text else "empty")
-        if gist(text) in self._book.by_gist or gist(text) in self._added:
+        if gist(text) in book.by_gist or gist(text) in self._added:
             raise Refused("duplicate")
-        # A true quote, such as "thanks", must not carry in what somebody else said.
-        stems = _stems(text)
-        if stems.isdisjoint(_stems(message.text)) and 2 * len(
-            stems & _stems(self._evidence.hearsay)
-        ) > len(stems):
+        erased = Source(message.seq, message.seq, self._thread.id) in book.erased_origins
+        if erased or book.retired_ms.get(gist(text), 0) > message.at_ms:
+            raise Refused("outdated")
+        if self._is_hearsay(_terms(text) - _terms(old.wording.text if old else ""), message):
             raise Refused("not_the_users_words")
         return text
 
+    def _is_hearsay(self, terms: set[str], message: Said) -> bool:
+        """A true quote, such as "thanks", must not carry in what somebody else said."""
+        evidence, own = self._evidence, terms & _terms(message.text)
+        foreign = terms - own if evidence.untrusted else (terms - own) & _terms(evidence.replies)
+        echoed = set() if own else terms & _terms(evidence.memories)
+        return 2 * max(len(foreign), len(echoed)) > len(terms)
 
-def _stems(text: str) -> set[str]:
-    return {word[:4] for word in _WORD.findall(text.casefold()) if word not in _FRAMING}
+
+def _terms(text: str) -> set[str]:
+    return telling_terms(text) - {"user"}

@@ -24,6 +24,7 @@ from perdure.components.memory.events import (
     MemorySwitched,
     MemoryWritten,
     ProposalsJudged,
+    ReplacementExplained,
 )
 from perdure.core.event import ContentErased, Event, Record, Source
 from perdure.core.log import THREAD, HeadMoved, LogInfo, Logs
@@ -63,7 +64,7 @@ class State(NamedTuple):
 class Item:
     """One memory. `origin` is the message that it was drawn from, if any."""
 
-    __slots__ = ("changes", "echoes", "id", "origin", "stack", "tokens")
+    __slots__ = ("changes", "echoes", "id", "origin", "reason", "stack", "tokens")
 
     def __init__(self, id: str, wording: Wording, origin: Source | None) -> None:
         self.id = id
@@ -71,6 +72,7 @@ class Item:
         self.stack = [State("undone", wording, None)]
         self.changes: list[Change] = []
         self.echoes: list[Source] = []  # model replies that proposed it, or a change to it
+        self.reason = ""  # for which it replaced another
         self.tokens = 0
 
     @property
@@ -124,6 +126,8 @@ class Book:
         self._in_force: dict[MemoryKind, dict[int, dict[str, Item]]] = {"rule": {}, "fact": {}}
         self.by_gist: dict[str, Item] = {}  # in force or pending
         self.tokens = 0  # of those in force
+        self.retired_ms: dict[str, int] = {}  # when each gist last went out of force
+        self.erased_origins: set[Source] = set()
         self._written: dict[str, Wording] = {}
         self._changed: list[tuple[int, str]] = []
         self._switches: list[int] = []  # the times at which it went off, on, off...
@@ -211,6 +215,10 @@ class Book:
             self._written[event.id] = wording = Wording(record.seq, event.kind, event.text)
             if event.id not in self.items:
                 self.items[event.id] = Item(event.id, wording, next(iter(event.sources), None))
+        elif type(event) is MemoryWritten:
+            self.erased_origins.update(event.sources)
+        elif type(event) is ReplacementExplained and event.id in self.items:
+            self.items[event.id].reason = event.reason
         elif type(event) is MemoryChanged and (item := self.items.get(event.id)):
             self._move(item, record, event)
         elif type(event) is ProposalsJudged:
@@ -233,6 +241,7 @@ class Book:
         item.tokens = estimate_tokens(wording.text) + LINE_TOKENS
         if self.by_gist.get(old := gist(before.wording.text)) is item:
             del self.by_gist[old]
+            self.retired_ms[old] = event.said_ms or record.at_ms
         if item.status in IN_FORCE:
             self._in_force[wording.kind].setdefault(item.tokens, {})[item.id] = item
             self.tokens += item.tokens

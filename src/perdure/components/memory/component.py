@@ -15,6 +15,7 @@ from perdure.components.memory.events import (
     ExtractionStarted,
     MemoriesDelivered,
     MemoriesOutdated,
+    RanWithoutMemory,
     Shown,
 )
 from perdure.components.memory.extraction import Extraction
@@ -22,12 +23,14 @@ from perdure.components.memory.settings import MemorySettings
 from perdure.components.memory.tools import memory_tools
 from perdure.core import events as ev
 from perdure.core.attempts import OUTAGES, UNAVAILABLE
-from perdure.core.component import Component, Effect, Moment, Tool, Work
+from perdure.core.component import Component, Effect, Moment, Rest, Tool, Work
 from perdure.core.event import ContentErased, Record
 from perdure.core.thread import Thread
 from perdure.models.model import as_models
 
 MAX_TRIES = 3  # at a message that the extractor itself cannot deal with
+REST_MS = 10_000  # after the second failure in a row, and ever longer up to
+MAX_RESTS = 360  # times that
 _PASSING = frozenset({*OUTAGES, *UNAVAILABLE, "auth_failed"})
 
 
@@ -38,6 +41,7 @@ class _Told(Struct):
     shown: set[Shown] = field(default_factory=set)
     notes: list[int] = field(default_factory=list)
     outdated_at: int = 0
+    private: bool = False
     void_at: int = 1  # since when the block must be written anew, or 0
 
 
@@ -49,7 +53,8 @@ class _Cursor(Struct):
     reading: int = 0  # `through` of the pass under way
     passes: int = 0
     failures: int = 0  # in a row
-    resting: bool = False
+    rest: Rest | None = None
+    rests: int = 0  # in a row
 
 
 class _State(Struct):
@@ -79,6 +84,8 @@ class Memory(MemorySettings, Component[_State]):
         told, thread = state.told, moment.thread
         last = told.last or MemoriesDelivered(0, 0)
         first = last.turn != moment.turn.id
+        if not (self.enabled or told.private):
+            return [RanWithoutMemory()]
         if not (
             first or told.void_at or told.outdated_at > last.as_of or not (last.off or self.enabled)
         ):
@@ -94,7 +101,7 @@ class Memory(MemorySettings, Component[_State]):
 
     def follow_up(self, state: _State, moment: Moment) -> Sequence[Effect]:
         cursor = state.cursor
-        if not cursor.unread or cursor.resting:
+        if not cursor.unread:
             return ()
         # After a failure, one at a time: a message that cannot be read must not take others along.
         batch = cursor.unread[: 1 if cursor.failures else self.max_messages]
@@ -102,7 +109,7 @@ class Memory(MemorySettings, Component[_State]):
         messages = [seq for seq in cursor.unread if seq <= through]
         extraction = Extraction(self, messages, cursor.off_until, cursor.passes)
         marks = () if cursor.reading else (ExtractionStarted(through),)
-        return [Effect("memory:extract", extraction.run, marks)]
+        return [Effect("memory:extract", extraction.run, marks, rest=cursor.rest)]
 
 
 def _fold_told(told: _Told, record: Record, thread: Thread) -> None:
@@ -113,6 +120,8 @@ def _fold_told(told: _Told, record: Record, thread: Thread) -> None:
         told.void_at = 0 if told.void_at <= event.as_of else told.void_at
     elif type(event) is ev.NoteAdded and event.reason == MEMORY:
         told.notes.append(record.seq)
+    elif type(event) is RanWithoutMemory:
+        told.private = True
     elif type(event) is MemoriesOutdated:
         told.outdated_at = record.seq
     elif type(event) is ev.ModelCalled and not event.call:
@@ -136,7 +145,7 @@ def _fold_cursor(cursor: _Cursor, last: MemoriesDelivered | None, record: Record
             cursor.off_until = record.seq
         elif event.turn > cursor.noted:
             cursor.unread.append(event.turn)
-        cursor.noted, cursor.resting = max(cursor.noted, event.turn), False
+        cursor.noted, cursor.rest = max(cursor.noted, event.turn), None
     elif type(event) is ContentErased:
         cursor.passes += 1  # a recorded answer may be gone
     elif type(event) is ExtractionStarted:
@@ -144,7 +153,8 @@ def _fold_cursor(cursor: _Cursor, last: MemoriesDelivered | None, record: Record
     elif type(event) is ExtractionFinished:
         cursor.reading, cursor.passes = 0, cursor.passes + 1
         cursor.failures += bool(event.cause) and event.cause not in _PASSING
-        cursor.resting = bool(event.cause)
+        cursor.rest = Rest(record.seq, record.at_ms + REST_MS * min(2**cursor.rests - 1, MAX_RESTS))
+        cursor.rests = min(cursor.rests + 1, 16)
         if not event.cause or cursor.failures >= MAX_TRIES:
             cursor.unread = [seq for seq in cursor.unread if seq > event.through]
-            cursor.failures, cursor.resting = 0, False
+            cursor.failures, cursor.rests, cursor.rest = 0, 0, None

@@ -64,8 +64,14 @@ class Delivery:
             # An edit is news even to the thread that the memory came from.
             return not (item.id in told or (here and item.wording is item.stack[0].wording))
 
+        heirs = [
+            heir for id in sorted(told) if (heir := book.successor(book.items[id])) and untold(heir)
+        ]
+        if sum(heir.tokens for heir in heirs) > budget:  # what they replace must not stand alone
+            afresh, told = True, set()
         block = book.newest(budget, untold) if afresh else []
-        noted = [] if afresh else choose(filter(untold, book.changed_since(self.through)), budget)
+        news = dict.fromkeys([] if afresh else (*heirs, *book.changed_since(self.through)))
+        noted = choose(filter(untold, news), budget)
         told |= {item.id for item in (*block, *noted)}
         relevant = [item for item in matches if item.status in IN_FORCE and untold(item)]
         noted += choose(relevant[:MAX_RELEVANT], min(self.settings.relevant_tokens, budget))

@@ -65,6 +65,14 @@ class MemoryChanged(Event, frozen=True):
     message_id: Content[str] = ""
 
 
+@stored("ReplacementExplained")
+class ReplacementExplained(Event, frozen=True):
+    """Apart from the receipt, since it may speak of the old memory and must be erased with it."""
+
+    id: str
+    reason: Content[str] = ""
+
+
 @stored("MemorySwitched")
 class MemorySwitched(Event, frozen=True):
     on: bool
@@ -97,6 +105,14 @@ class Shown(Struct, frozen=True, array_like=True):
     written: int
 
 
+@stored("RanWithoutMemory", ignorable=True)
+class RanWithoutMemory(Event, frozen=True):
+    """An agent with memory turned off has run this thread, so no other thread may search it."""
+
+    def key(self) -> str:
+        return "memory:off"
+
+
 @stored("MemoriesOutdated", ignorable=True)
 class MemoriesOutdated(Event, frozen=True):
     """Input: look at the user's memories again before the next request."""
@@ -123,7 +139,7 @@ class ExtractionStarted(Event, frozen=True):
 
 @stored("ExtractionFinished", ignorable=True)
 class ExtractionFinished(Event, frozen=True):
-    """With a `cause` it failed, and is tried again after the next turn.
+    """With a `cause` it failed, and is tried again later.
 
     `changed` lists ids, and `refused` the cause of each refusal.
     """

@@ -103,8 +103,8 @@ class Extraction:
         if not (proposals := read_proposals(reply.text)):
             return ()
         echo = cast(Record, await logs.find(runtime.log.id, reply.key())).seq
-        others = [m.text for m in context if m.role != "user"] + [i.wording.text for i in known]
-        evidence = Evidence(part, "\n".join(others), echo)
+        replies = "\n".join(message.text for message in context if message.role != "user")
+        evidence = Evidence(part, echo, replies, "\n".join(item.wording.text for item in known))
         return (
             await submit(runtime, batch, proposals, evidence, review=self.settings.review)
         ).verdicts

@@ -10,7 +10,7 @@ from perdure.components.memory import prompts
 from perdure.components.memory.admission import Evidence, Proposal, Said, submit
 from perdure.components.memory.book import read_book
 from perdure.components.memory.delivery import as_text
-from perdure.components.memory.events import MemoryKind
+from perdure.components.memory.events import MEMORY, MemoryKind, RanWithoutMemory
 from perdure.components.memory.extraction import spoken
 from perdure.components.memory.settings import MemorySettings
 from perdure.core.component import Found, OwnTool, Place, Runtime
@@ -23,9 +23,10 @@ MAX_MEMORIES = 8
 MAX_PASSAGES = 5
 PASSAGE_CHARS = 400
 
+_NAMES = ("memory_search", "memory_save", "memory_forget")
 OFF = "Memory is switched off for this user."
 _REFUSALS = {
-    "not_the_users_words": "The quote must be the user's own words, exactly as they typed them.",
+    "not_the_users_words": "Quote the user's message exactly, and keep to what they said in it.",
     "memory_is_off": OFF,
     "secret": "Secrets are never remembered.",
     "unknown_id": "The user has no memory with that id. memory_search gives the ids.",
@@ -76,7 +77,8 @@ async def _search(runtime: Runtime, thread: Thread, place: Place, arguments: _Se
     sources = [book.source(item) for item in items]
     found = await logs.search(THREAD, own.owner, query, limit=10 * MAX_PASSAGES)
     others = [match for match in found if match.log != own.id and book.was_on(match.record.at_ms)]
-    for match in others[:MAX_PASSAGES]:
+    private = {m.log for m in others if await logs.find(m.log, RanWithoutMemory().key())}
+    for match in [match for match in others if match.log not in private][:MAX_PASSAGES]:
         said = json.dumps(excerpt(match.passage, query, PASSAGE_CHARS)[1], ensure_ascii=False)
         lines.append(f"From another conversation ({byline(match.record)}): {said}")
         sources.append(Source(match.record.seq, match.record.seq, match.log))
@@ -90,11 +92,10 @@ async def _change(
     place: Place,
     arguments: _Save | _Forget,
 ) -> Found:
-    turn, entries = thread.open_turn().id, thread.view.entries
-    typed = [entry.id for entry in entries if entry.role == "user" and entry.kind == "message"]
+    entries = thread.view.entries
     reason = "The user asked for it."
     if isinstance(arguments, _Forget):
-        proposal, typed = Proposal(arguments.quote, "withdraw", arguments.id, reason=reason), [turn]
+        proposal = Proposal(arguments.quote, "withdraw", arguments.id, reason=reason)
     else:
         old = arguments.replaces
         proposal = Proposal(
@@ -106,12 +107,18 @@ async def _change(
             reason,
         )
     said: list[Said] = []
-    for seq in typed[-settings.max_messages :]:
+    for seq in [thread.open_turn().id]:
         records = await runtime.logs.read(runtime.log.id, seq - 1, limit=1)
         said += filter(None, map(spoken, records))
-    hearsay = "\n".join(e.text for e in entries if e.role != "user" or e.kind != "message")
+    replies = "\n".join(entry.text for entry in entries if entry.role == "assistant")
+    untrusted = any(
+        entry.files
+        or entry.kind == "summary"
+        or (entry.answers and entry.answers.name not in _NAMES)
+        for entry in entries
+    )
     batch = f"{runtime.log.id}:call:{place.reply}:{place.index}"
-    evidence = Evidence(said, hearsay, place.reply)
+    evidence = Evidence(said, place.reply, replies, thread.view.sections.get(MEMORY, ""), untrusted)
     judged = await submit(runtime, batch, [proposal], evidence, review=settings.review)
     ((id, cause),) = judged.verdicts
     if cause:

@@ -105,7 +105,7 @@ async def _change(
 
 def _accept(book: Book, item: Item) -> list[Event]:
     old = book.items.get(item.supersedes) if item.status == "pending" else None
-    if old is None or old.status not in IN_FORCE:
+    if (old := old and book.successor(old)) is None:
         return [MemoryChanged(item.id, "accepted")]
     return [
         MemoryChanged(item.id, "accepted", old.id),

@@ -85,6 +85,11 @@ def text_terms(text: str) -> list[str]:
     return _finish(words, verbatim)
 
 
+def telling_terms(text: str) -> set[str]:
+    """A text's terms, less its stop words."""
+    return {term for term in text_terms(text) if term not in _STOP_WORDS}
+
+
 def label_terms(speaker: str, at_ms: int) -> list[str]:
     """Who spoke, and the day in UTC, in words and as ISO 8601."""
     day = date(1970, 1, 1) + timedelta(milliseconds=at_ms)

@@ -99,9 +99,11 @@ class SqliteStore(Store):
     async def busy_logs(self, kind: str, owner: str) -> list[LogInfo]:
         return await self._query("AND kind = ? AND owner = ? AND status != 'idle'", kind, owner)
 
-    async def owed(self, agent: str, by_ms: int, *, owner: str | None = None) -> list[LogInfo]:
-        clause = "AND agent = ? AND due_ms <= ? AND owner = coalesce(?, owner) ORDER BY due_ms"
-        return await self._query(clause, agent, by_ms, owner)
+    async def owed(
+        self, agent: str | None, by_ms: int, *, owner: str | None = None
+    ) -> list[LogInfo]:
+        clause = "AND due_ms <= ?2 AND owner = coalesce(?3, owner) ORDER BY due_ms"
+        return await self._query("AND agent = ?1 " * bool(agent) + clause, agent, by_ms, owner)
 
     def append(
         self,
