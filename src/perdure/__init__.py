@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from perdure.agent.agent import Agent as Agent
     from perdure.agent.reply import Reply as Reply
     from perdure.agent.stream import AttemptDiscarded as AttemptDiscarded
+    from perdure.agent.stream import ChildEvent as ChildEvent
     from perdure.agent.stream import Compacted as Compacted
     from perdure.agent.stream import Compacting as Compacting
     from perdure.agent.stream import ReasoningDelta as ReasoningDelta
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from perdure.agent.stream import ToolCalled as ToolCalled
     from perdure.agent.stream import ToolResult as ToolResult
     from perdure.components.context import TurnContext as TurnContext
+    from perdure.components.tools.function import ask_user as ask_user
     from perdure.components.tools.function import tool as tool
     from perdure.components.tools.results import ToolError as ToolError
     from perdure.components.tools.signature import ToolContext as ToolContext
@@ -41,10 +43,10 @@ _MODULES = {
     "agent.access": "open",
     "agent.agent": "Agent",
     "agent.reply": "Reply",
-    "agent.stream": "AttemptDiscarded Compacted Compacting ReasoningDelta TextDelta ToolCalled "
-    "ToolResult",
+    "agent.stream": "AttemptDiscarded ChildEvent Compacted Compacting ReasoningDelta TextDelta "
+    "ToolCalled ToolResult",
     "components.context": "TurnContext",
-    "components.tools.function": "tool",
+    "components.tools.function": "ask_user tool",
     "components.tools.results": "ToolError",
     "components.tools.signature": "ToolContext",
     "core.limits": "Limits",

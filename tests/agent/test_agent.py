@@ -28,7 +28,7 @@ from perdure import (
     TurnContext,
     TurnFailed,
 )
-from perdure.components.tools.component import ToolInterrupted
+from perdure.components.tools.events import ToolInterrupted
 from perdure.core import events as ev
 from perdure.testing import Call, Fail, Say, ScriptedModel
 

@@ -10,7 +10,7 @@ from kit.promises import events
 from kit.server import says
 from kit.waiting import until
 
-from perdure.components.tools.component import ToolInterrupted
+from perdure.components.tools.events import ToolInterrupted
 from perdure.core import events as ev
 
 APP = """

@@ -66,7 +66,7 @@ def test_a_cut_at_any_size_keeps_a_reply_with_its_results():
     for base in (2, 5, 8):
         entries.append(Entry(base, "assistant", "", calls=made))
         entries += [Entry(base + 1 + i, "tool", "y" * 40, answers=c) for i, c in enumerate(made)]
-    starts = {choose_span(entries, 1, size, size).keep_from for size in range(300)}
+    starts = {choose_span(entries, [1], size, size).keep_from for size in range(300)}
     assert starts == {0, 8, 5, 1}
 
 

@@ -25,7 +25,7 @@ from perdure import (
     TurnFailed,
     tool,
 )
-from perdure.components.tools.component import ToolStarted
+from perdure.components.tools.events import ToolStarted
 from perdure.core import events as ev
 from perdure.testing import Call, ScriptedModel
 

@@ -8,11 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 from perdure.agent import blocking
 from perdure.agent.forgetting import Forgotten, export_rest, forget
-from perdure.agent.history import Message, find_thread, moment, read_history
+from perdure.agent.history import Message, find_thread, moment
 from perdure.agent.inputs import checked_id, checked_user
 from perdure.agent.memories import Memories
+from perdure.agent.reply import Pending, as_pending
 from perdure.agent.search import Hit, search_threads
+from perdure.agent.stored import StoredThread
 from perdure.core.log import THREAD
+from perdure.errors import NotFound
+from perdure.runtime import answers
 from perdure.runtime.explain import Explanation, explain
 from perdure.runtime.verify import Report, verify
 from perdure.runtime.workers import in_thread
@@ -34,6 +38,7 @@ class ThreadInfo:
     status: str
     created: datetime
     updated: datetime
+    parent: str | None  # the thread whose child this is
 
 
 class AsyncStore(Memories):
@@ -46,18 +51,41 @@ class AsyncStore(Memories):
         self, *, user: str | None = None, limit: int | None = None
     ) -> list[ThreadInfo]:
         """A user's threads, the most recently active first."""
-        logs = await self._store.list_logs(kind=THREAD, owner=checked_user(user), limit=limit)
+        logs = await self._store.list_logs(kind=THREAD, owner=checked_user(user))
+        names = {log.id: log.name for log in logs}
         return [
             ThreadInfo(
-                t.name, t.owner, t.agent, t.status, moment(t.created_ms), moment(t.updated_ms)
+                t.name,
+                t.owner,
+                t.agent,
+                t.status,
+                moment(t.created_ms),
+                moment(t.updated_ms),
+                names.get(t.parent),
             )
             for t in logs
             if t.head
-        ]
+        ][:limit]
 
-    async def history(self, thread: str, *, user: str | None = None) -> list[Message]:
-        log = await find_thread(self._store, checked_user(user), checked_id(thread, "thread"))
-        return await read_history(self._store, log)
+    def thread(self, id: str, user: str | None = None) -> StoredThread:
+        """A handle to approve, deny, answer or cancel with."""
+        return StoredThread(lambda: contextlib.nullcontext(self._store), id, user)
+
+    async def history(
+        self, thread: str, *, user: str | None = None, superseded: bool = False
+    ) -> list[Message]:
+        return await self.thread(thread, user).history(superseded=superseded)
+
+    async def pending(self, *, user: str | None = None, everyone: bool = False) -> list[Pending]:
+        """All that waits for a person in a user's threads, or in `everyone`'s, oldest first."""
+        logs = await self._store.busy_logs(THREAD, None if everyone else checked_user(user))
+        found: list[Pending] = []
+        for log in sorted(logs, key=lambda log: log.updated_ms):
+            with contextlib.suppress(NotFound):  # it was erased meanwhile
+                found += (
+                    () if log.parent else as_pending(await answers.pending(self._store, log), log)
+                )
+        return found
 
     async def search(
         self,
@@ -139,6 +167,8 @@ class BlockingStore:
         self._store = store
         opened = AsyncStore(store)
         self.threads = blocking.wrap(opened.threads)
+        self.thread = opened.thread
+        self.pending = blocking.wrap(opened.pending)
         self.history = blocking.wrap(opened.history)
         self.search = blocking.wrap(opened.search)
         self.import_messages = blocking.wrap(opened.import_messages)

@@ -16,17 +16,18 @@ from perdure.agent.history import find_thread
 from perdure.agent.reply import Receipt, Reply, T, reply_for
 from perdure.agent.stream import Narrator, StreamEvent
 from perdure.agent.thread import Thread, require_agent
-from perdure.components import Compaction, Output
+from perdure.components import Budget, Compaction, Delegate, Output
 from perdure.components.attachments import Attachments
+from perdure.components.budget import BudgetGranted
 from perdure.components.instructions import Instructions, WholePrompt
 from perdure.components.output.contract import Shape, shape_of
 from perdure.components.tools.component import Tools
 from perdure.core.component import Component
-from perdure.core.events import MessageReceived
+from perdure.core.events import Contract, MessageReceived
 from perdure.core.limits import Limits
 from perdure.core.log import THREAD
 from perdure.core.mount import Mount
-from perdure.errors import ConfigError
+from perdure.errors import ConfigError, InputError
 from perdure.models.attachments import Attachment, Prepared, prepare, require_sendable
 from perdure.models.model import Model, Models
 from perdure.models.policy import Policy, in_force
@@ -51,6 +52,7 @@ class MessageOptions(TypedDict, total=False):
     model: str | Model | None
     attachments: Iterable[str | os.PathLike[str] | bytes | Attachment]
     pin: bool
+    steer: bool
 
 
 class TurnOptions(MessageOptions, total=False):
@@ -83,11 +85,18 @@ class Agent(Generic[T]):
     ) -> None:
         if not isinstance(limits, Limits | None):
             raise ConfigError("limits must be a Limits, as in limits=Limits(max_steps=50).")
-        own = _components(components, shape_of(output))
+        own, functions = _components(components, shape_of(output)), Tools(tools, deps)
+
+        def explorer(told: str) -> Agent[str]:
+            parts = filter(None, (part.read_only() for part in (*own, functions)))
+            return Agent(model, name="explore", instructions=told, components=parts, limits=limits)
+
+        own = [c._for_agent(explorer) if isinstance(c, Delegate) else c for c in own]
         if prompt == "" or (prompt is not None and instructions):
             raise ConfigError("prompt replaces the instructions. Give it some text, and them none.")
         first = Instructions(instructions) if prompt is None else WholePrompt(prompt)
-        mount = Mount([first, *own, Tools(tools, deps), Attachments()])
+        given = any(isinstance(component, Tools) for component in own)
+        mount = Mount([first, *own, *([] if given else [functions]), Attachments()])
         self._output = next((c for c in own if isinstance(c, Output)), Output())
         self._blueprint = Blueprint(
             inputs.checked_id(name, "An agent's name"),
@@ -101,6 +110,10 @@ class Agent(Generic[T]):
     @property
     def name(self) -> str:
         return self._blueprint.name
+
+    @property
+    def _contract(self) -> Contract | None:
+        return self._output._default.contract if self._output._default else None
 
     def __repr__(self) -> str:
         return f"Agent({self._blueprint.label!r}, name={self.name!r})"
@@ -119,7 +132,8 @@ class Agent(Generic[T]):
         No `thread` starts a new one. A `message_id` that is sent again continues or returns its
         turn. `context` is JSON that is kept with the turn, for tools. `model` and `output`
         replace the agent's for this turn. `attachments` are paths, bytes or `Attachment`s.
-        With `pin`, the message stays in view word for word, whatever is compacted.
+        With `pin`, the message stays in view word for word, whatever is compacted. With `steer`,
+        it joins a turn that is under way at its next step, and shares that turn's reply.
         """
         async with self._submitted(message, options, waits=True) as submitted:
             return await self._reply(*submitted)
@@ -154,6 +168,11 @@ class Agent(Generic[T]):
         """`stream`, for a message that is already stored."""
         return self._narrate(self._seated(message, thread, user, has_id=True, waits=True))
 
+    async def _await_turn(self, thread: str, user: str, message: MessageReceived) -> Reply[T]:
+        """`run`, for a message that is already stored."""
+        async with self._seated(message, thread, user, has_id=True, waits=True) as submitted:
+            return await self._reply(*submitted)
+
     async def _narrate(
         self, submitted: contextlib.AbstractAsyncContextManager[_Submitted]
     ) -> AsyncGenerator[StreamEvent | Reply[T]]:
@@ -187,23 +206,34 @@ class Agent(Generic[T]):
     def send_sync(self, message: str, **options: Unpack[TurnOptions]) -> Receipt:
         return blocking.wait(self.send(message, **options))
 
-    async def resume(self, thread: str, *, user: str | None = None) -> Reply[T]:
-        """Finish what a thread owes, or retry its failed turn. Returns its last turn's reply."""
+    async def resume(
+        self, thread: str, *, user: str | None = None, budget: Budget | None = None
+    ) -> Reply[T]:
+        """Finish what a thread owes, or retry its failed turn. Returns its last turn's reply.
+
+        `budget` is added to the limits of this thread, and of that turn.
+        """
+        if not isinstance(budget, Budget | None):
+            raise InputError("budget must be a Budget, as in budget=Budget(cost=0.5).")
         name, owner = inputs.checked_id(thread, "thread"), inputs.checked_user(user)
         async with self._blueprint.engine() as engine:
             log = require_agent(await find_thread(engine.store, owner, name), self.name)
+            if budget:
+                await engine.store.append(log.id, [BudgetGranted(budget._limits)])
             with engine.seat(log) as seat:
                 return await self._reply(engine, seat, await turns.take_up(engine, seat), None)
 
-    def resume_sync(self, thread: str, *, user: str | None = None) -> Reply[T]:
+    def resume_sync(
+        self, thread: str, *, user: str | None = None, budget: Budget | None = None
+    ) -> Reply[T]:
         async def resume() -> Reply[T]:
             async with self._settling(user):
-                return await self.resume(thread, user=user)
+                return await self.resume(thread, user=user, budget=budget)
 
         return blocking.wait(resume())
 
-    def thread(self, id: str, user: str | None = None) -> Thread:
-        return Thread(self._blueprint, inputs.checked_id(id, "thread"), inputs.checked_user(user))
+    def thread(self, id: str, user: str | None = None) -> Thread[T]:
+        return Thread(self, id, user)
 
     async def __aenter__(self) -> Self:
         """Run the agent's owed work in the background. Callers who stop waiting only detach."""
@@ -233,7 +263,12 @@ class Agent(Generic[T]):
             text, message_id, options.get("context"), has_files=bool(given)
         )
         contract = shape.contract if shape else None
-        message = replace(message, output=contract, pinned=bool(options.get("pin")))
+        message = replace(
+            message,
+            output=contract,
+            pinned=bool(options.get("pin")),
+            steer=bool(options.get("steer")),
+        )
         name = inputs.new_thread_id() if thread is None else inputs.checked_id(thread, "thread")
         user = inputs.checked_user(options.get("user"))
         async with self._blueprint.engine() as engine:

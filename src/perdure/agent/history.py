@@ -16,6 +16,7 @@ from perdure.core.event import Record, Unknown
 from perdure.core.log import THREAD, LogInfo
 from perdure.core.request import ToolCall
 from perdure.errors import NotFound
+from perdure.runtime.folds import read_thread
 from perdure.store.contract import Store
 
 NO_ID = "\t"  # starts the id of a message that came with none, as no caller's id can
@@ -32,9 +33,10 @@ class Message:
     message_id: str | None = None  # of a user's message, or of one imported with an id
     calls: tuple[ToolCalled, ...] = ()  # of an assistant's
     call_id: str | None = None  # of a tool's result
-    error: bool = False
+    error: bool = False  # a failed call, or a reply that a cancel cut short
     attachments: tuple[str, ...] = ()  # their names
     name: str | None = None  # of an imported message's speaker
+    superseded: bool = False  # by an edit
 
 
 class Said(NamedTuple):
@@ -57,7 +59,8 @@ async def find_thread(store: Store, user: str, thread: str) -> LogInfo:
     return log
 
 
-async def read_history(store: Store, log: LogInfo) -> list[Message]:
+async def read_history(store: Store, log: LogInfo, *, superseded: bool = False) -> list[Message]:
+    thread = await read_thread(store, log.id)
     return [
         Message(
             seq,
@@ -70,8 +73,10 @@ async def read_history(store: Store, log: LogInfo) -> list[Message]:
             said.error,
             tuple(file.name for file in said.files),
             said.name or None,
+            thread.is_superseded(seq),
         )
         async for seq, said, call_id in transcript(store, log)
+        if superseded or not thread.is_superseded(seq)
     ]
 
 
@@ -100,6 +105,7 @@ async def transcript(store: Store, log: LogInfo) -> AsyncGenerator[Said]:
     queued: dict[int, Said] = {}
     calls: tuple[ToolCall, ...] = ()
     results: dict[int, Said] = {}
+    interrupted: Said | None = None
     async for record in store.scan(log.id):
         seq, event, said = record.seq, record.event, as_said(record)
         if said and said.role == "tool":
@@ -109,7 +115,14 @@ async def transcript(store: Store, log: LogInfo) -> AsyncGenerator[Said]:
             results[index] = Said(seq, said, calls[index].id)
         elif said and isinstance(event, ev.MessageReceived):
             queued[seq] = Said(seq, said)
-        elif said or isinstance(event, ev.TurnStarted):
+        elif isinstance(event, ev.Forked):
+            queued.clear()
+        elif isinstance(event, ev.ModelInterrupted):
+            cut = ev.MessageImported(
+                NO_ID, "assistant", record.at_ms, error=True, text=event.partial
+            )
+            interrupted = Said(seq, cut)
+        elif said or isinstance(event, ev.TurnStarted | ev.TurnJoined | ev.TurnEnded):
             for index in sorted(results):
                 yield results.pop(index)
             if said:
@@ -118,6 +131,10 @@ async def transcript(store: Store, log: LogInfo) -> AsyncGenerator[Said]:
                 yield Said(seq, replace(said, calls=calls))
             elif isinstance(event, ev.TurnStarted):
                 yield queued.pop(event.turn)
+            elif isinstance(event, ev.TurnJoined):
+                yield queued.pop(event.message)
+            elif interrupted and interrupted.seq == getattr(event, "answer", 0):
+                yield interrupted
     for item in (*(results[index] for index in sorted(results)), *queued.values()):
         yield item
 

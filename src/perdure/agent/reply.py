@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from typing import Any, Generic, Literal, cast
 
 from typing_extensions import TypeVar
@@ -28,11 +29,22 @@ class Receipt:
 
 @dataclass(frozen=True, slots=True)
 class Pending:
-    """What a parked turn needs a person for."""
+    """What a parked turn needs a person for.
+
+    An "approval", or a "rerun" of a call that may have taken effect, is approved or denied. A
+    "question", or the "review" of an answer, is answered or denied. `child` names the agent that
+    asks, if it is not the thread's own.
+    """
 
     id: str
     tool: str
     arguments: dict[str, Any]
+    kind: Literal["approval", "rerun", "question", "review"]
+    thread: str
+    user: str
+    operator: bool
+    expires: datetime | None
+    child: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +60,8 @@ class Reply(Generic[T]):
     pending: tuple[Pending, ...] = ()
     clipped: bool = False
     """The message could not fit, so the model was shown its start and end."""
+    partial: str = ""
+    """What the model had written when the turn was cancelled."""
     _output: Any = field(default=None, repr=False)
     _json: str = field(default="", repr=False)  # the output, if it is under a contract
 
@@ -58,8 +72,21 @@ class Reply(Generic[T]):
         return self._output  # type: ignore[no-any-return]
 
 
-def as_pending(asks: list[ev.Asked]) -> tuple[Pending, ...]:
-    return tuple(Pending(ask.ask, ask.subject, json.loads(ask.arguments)) for ask in asks)
+def as_pending(asks: list[ev.Asked], log: LogInfo) -> tuple[Pending, ...]:
+    return tuple(
+        Pending(
+            ask.ask,
+            ask.subject,
+            json.loads(ask.arguments),
+            ask.kind,
+            log.name,
+            log.owner,
+            ask.operator,
+            datetime.fromtimestamp(ask.expires_ms / 1000, UTC) if ask.expires_ms else None,
+            ask.child or None,
+        )
+        for ask in asks
+    )
 
 
 async def reply_for(
@@ -73,7 +100,7 @@ async def reply_for(
     names = (log.name, ticket.message_id)
     if isinstance(outcome, Parked):
         usage = outcome.usage if outcome.turn == ticket.turn else Usage()
-        return Reply("waiting", *names, usage, pending=as_pending(outcome.pending))
+        return Reply("waiting", *names, usage, pending=as_pending(outcome.pending, log))
     event = cast(ev.TurnEnded | ev.TurnFailed, outcome.event)
     if isinstance(event, ev.TurnFailed):
         raise TurnFailed(event.detail, event.cause, log.name)
@@ -81,14 +108,23 @@ async def reply_for(
         detail = "This turn failed, and a later message closed it. Send its text as a new message."
         raise TurnFailed(detail, "turn_closed", log.name)
     if event.status == "cancelled":
-        return Reply("cancelled", *names, event.usage)
+        cut = await _event_at(store, log, event.answer) if event.answer else None
+        return Reply("cancelled", *names, event.usage, partial=getattr(cut, "partial", ""))
     answer = cast(ev.ModelReplied, await _event_at(store, log, event.answer))
     output = answer.text
     if event.value:
         message = cast(ev.MessageReceived, await _event_at(store, log, event.turn))
         output = typed(event.value, cast(ev.Contract, message.output))
     return Reply(
-        "completed", *names, event.usage, answer.truncated, (), event.clipped, output, event.value
+        "completed",
+        *names,
+        event.usage,
+        answer.truncated,
+        (),
+        event.clipped,
+        "",
+        output,
+        event.value,
     )
 
 

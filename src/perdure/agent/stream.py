@@ -8,7 +8,8 @@ from perdure.components.output.component import OutputRejected
 from perdure.core import events as ev
 from perdure.core.event import Record
 from perdure.core.request import ToolCall
-from perdure.runtime.turns import Parked, Piece
+from perdure.runtime.tails import Nested, Piece
+from perdure.runtime.turns import Parked
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,8 +63,25 @@ class Compacted:
     summarised: bool
 
 
+@dataclass(frozen=True, slots=True)
+class ChildEvent:
+    """Something that the child `agent` did, in its own `thread`, for the call `id`."""
+
+    id: str
+    agent: str
+    thread: str
+    event: "StreamEvent"
+
+
 StreamEvent = (
-    TextDelta | ReasoningDelta | ToolCalled | ToolResult | AttemptDiscarded | Compacting | Compacted
+    TextDelta
+    | ReasoningDelta
+    | ToolCalled
+    | ToolResult
+    | AttemptDiscarded
+    | Compacting
+    | Compacted
+    | ChildEvent
 )
 
 
@@ -76,10 +94,13 @@ class Narrator:
         self._open = False  # a request is marked and has no outcome yet
         self._seen = {"text": 0, "reasoning": 0}
         self._calls: tuple[ToolCall, ...] = ()
+        self._children: dict[int, Narrator] = {}
 
-    def tell(self, item: Record | Piece | Parked) -> list[StreamEvent]:
+    def tell(self, item: Record | Piece | Parked | Nested) -> list[StreamEvent]:
         if isinstance(item, Parked):
             return []
+        if isinstance(item, Nested):
+            return self._nested(item)
         if isinstance(item, Piece):
             if not self._open:
                 return []
@@ -88,6 +109,8 @@ class Narrator:
         event = item.event
         if isinstance(event, ev.TurnStarted):
             self._begun = event.turn == self._turn
+        elif isinstance(event, ev.TurnJoined):
+            self._begun = self._begun or event.message == self._turn
         if not self._begun:
             return []
         match event:
@@ -113,12 +136,19 @@ class Narrator:
                 return [Compacted(event.reason != "no summary")]
         return []
 
+    def _nested(self, nested: Nested) -> list[StreamEvent]:
+        child = nested.child
+        if not (self._begun and child.index < len(self._calls)):
+            return []
+        told = self._children.setdefault(child.index, Narrator(1)).tell(nested.item)
+        return [ChildEvent(self._calls[child.index].id, child.agent, child.thread, e) for e in told]
+
     def _discard(self, cause: str, detail: str) -> list[StreamEvent]:
         shown, self._open = self._open and any(self._seen.values()), False
         return [AttemptDiscarded(cause, detail)] if shown else []
 
     def _replied(self, event: ev.ModelReplied) -> list[StreamEvent]:
-        self._open, self._calls = False, event.calls
+        self._open, self._calls, self._children = False, event.calls, {}
         told: list[StreamEvent] = []
         if reasoning := event.reasoning[self._seen["reasoning"] :]:
             told.append(ReasoningDelta(reasoning))

@@ -1,17 +1,30 @@
 """A handle on one thread of an agent."""
 
-from typing import Any
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
-from perdure.agent import blocking
-from perdure.agent.answers import respond
-from perdure.agent.compacting import CompactionReport, compact, unpin
-from perdure.agent.history import Message, find_thread, read_history
-from perdure.agent.reply import Pending, as_pending
+from msgspec.structs import replace
+
+from perdure.agent import blocking, inputs
+from perdure.agent.compacting import CompactionReport, compact
+from perdure.agent.history import find_thread
+from perdure.agent.reply import Reply, T
+from perdure.agent.stored import StoredThread
 from perdure.core import events as ev
 from perdure.core.log import LogInfo
-from perdure.errors import ConfigError
-from perdure.runtime import answers, turns
-from perdure.runtime.engine import Blueprint
+from perdure.errors import ConfigError, InputError
+from perdure.models.model import Model
+from perdure.runtime import branches
+from perdure.runtime.engine import Engine
+from perdure.runtime.workers import in_thread
+from perdure.store.contract import Store
+
+if TYPE_CHECKING:
+    from perdure.agent.agent import Agent
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def require_agent(log: LogInfo, name: str) -> LogInfo:
@@ -23,102 +36,88 @@ def require_agent(log: LogInfo, name: str) -> LogInfo:
     return log
 
 
-class Thread:
-    """From `agent.thread(id)`. It works from any process that shares the store."""
+class Thread(StoredThread, Generic[T]):
+    """From `agent.thread(id)`."""
 
-    def __init__(self, blueprint: Blueprint, thread: str, user: str) -> None:
-        self.id = thread
-        self.user = user
-        self._blueprint = blueprint
-
-    def __repr__(self) -> str:
-        return f"Thread({self.id!r}, user={self.user!r})"
-
-    async def history(self) -> list[Message]:
-        """Every message, reply and tool result, whole, including what compaction put aside."""
-        async with self._blueprint.engine() as engine:
-            log = await find_thread(engine.store, self.user, self.id)
-            return await read_history(engine.store, log)
-
-    def history_sync(self) -> list[Message]:
-        return blocking.wait(self.history())
-
-    async def pending(self) -> tuple[Pending, ...]:
-        """What the thread's turn is waiting for."""
-        async with self._blueprint.engine() as engine:
-            log = await find_thread(engine.store, self.user, self.id)
-            return as_pending(await answers.pending(engine.store, log))
-
-    def pending_sync(self) -> tuple[Pending, ...]:
-        return blocking.wait(self.pending())
-
-    async def answer(self, id: str | None, text: str, *, decision: Any = None) -> None:
-        """Respond to what is pending under `id`, which may be None if there is just one.
-
-        It only records: `resume`, or `async with agent` in any process, goes on with the turn.
-        `decision` is JSON for your own records, and the model never sees it.
-        """
-        async with self._blueprint.engine() as engine:
-            await respond(engine.store, self.user, self.id, id, "answer", text, decision)
-
-    def answer_sync(self, id: str | None, text: str, *, decision: Any = None) -> None:
-        blocking.wait(self.answer(id, text, decision=decision))
-
-    async def deny(self, id: str | None = None, reason: str = "", *, decision: Any = None) -> None:
-        """Refuse what is pending. Like `answer`, it only records."""
-        async with self._blueprint.engine() as engine:
-            await respond(engine.store, self.user, self.id, id, "deny", reason, decision)
-
-    def deny_sync(self, id: str | None = None, reason: str = "", *, decision: Any = None) -> None:
-        blocking.wait(self.deny(id, reason, decision=decision))
+    def __init__(self, agent: "Agent[T]", id: str, user: str | None) -> None:
+        super().__init__(self._store, id, user)
+        self._agent = agent
+        self.compact_sync = self._settled(self.compact)
+        self.edit_sync = self._settled(self.edit)
+        self.fork_sync = blocking.wrap(self.fork)
 
     async def compact(self, guidance: str = "") -> CompactionReport:
         """Summarise the older part of the history now. `guidance` goes to the summariser.
 
         If a turn is running, that happens before its next request.
         """
-        async with self._blueprint.engine() as engine:
-            log = await find_thread(engine.store, self.user, self.id)
-            return await compact(engine, require_agent(log, self._blueprint.name), guidance)
+        async with self._own() as (engine, log):
+            return await compact(engine, log, guidance)
 
-    def compact_sync(self, guidance: str = "") -> CompactionReport:
-        async def compact() -> CompactionReport:
-            async with self._blueprint.settling(self.user):
-                return await self.compact(guidance)
+    async def fork(
+        self,
+        at: str | int | None = None,
+        *,
+        thread: str | None = None,
+        model: str | Model | None = None,
+    ) -> "Thread[T]":
+        """Copy this thread into a new one, in which nothing runs until it gets a message.
 
-        return blocking.wait(compact())
-
-    async def unpin(self, message_id: str) -> None:
-        """Let a message that was sent with `pin=True` be compacted like any other."""
-        async with self._blueprint.engine() as engine:
-            await unpin(
-                engine.store, await find_thread(engine.store, self.user, self.id), message_id
-            )
-
-    def unpin_sync(self, message_id: str) -> None:
-        blocking.wait(self.unpin(message_id))
-
-    async def cancel(self, message_id: str | None = None) -> bool:
-        """Stop that message's turn, or the oldest unfinished one, wherever it runs.
-
-        Returns False if there is none, or if it ended first.
+        `at` is a message's id, to copy up to the end of its turn, or the `seq` of any item of
+        `history()`, to copy up to that. `model` is the fork's for turns that pick none.
         """
-        async with self._blueprint.engine() as engine:
+        async with self._own() as (engine, _):
+            name = await self._fork(at, thread, await _picked(engine, model))
+        return Thread(self._agent, name, self.user)
+
+    async def edit(
+        self,
+        message_id: str,
+        text: str,
+        *,
+        new_id: str | None = None,
+        model: str | Model | None = None,
+    ) -> Reply[T]:
+        """Put `text` in the place of an earlier message, and answer it.
+
+        All that followed is superseded, and an unfinished turn is cancelled. The message keeps its
+        attachments and context. Sending `new_id` again continues or returns the new turn.
+        """
+        new = inputs.checked_message(text, new_id, None, has_files=False)
+        async with self._own() as (engine, log):
+            old = await branches.find_message(
+                engine.store, log, inputs.checked_id(message_id, "message_id")
+            )
+            if isinstance(sent := old.event, ev.MessageReceived):
+                new = replace(sent, id=new.id, text=new.text, steer=False)
+            elif isinstance(sent, ev.MessageImported) and sent.role == "user":
+                new = replace(new, files=sent.files, output=self._agent._contract)
+            else:
+                raise InputError(f"{message_id!r} is not a user's message, so it cannot be edited.")
+            new = replace(new, model=await _picked(engine, model) or new.model)
+            await branches.rewind(engine.store, log, old, new)
+            return await self._agent._await_turn(self.id, self.user, new)
+
+    @contextlib.asynccontextmanager
+    async def _store(self) -> AsyncIterator[Store]:
+        async with self._agent._blueprint.engine() as engine:
+            yield engine.store
+
+    @contextlib.asynccontextmanager
+    async def _own(self) -> AsyncIterator[tuple[Engine, LogInfo]]:
+        async with self._agent._blueprint.engine() as engine:
             log = await find_thread(engine.store, self.user, self.id)
-            require_agent(log, self._blueprint.name)
-            unfinished = (await turns.peek(engine, log)).unfinished()
-            named = [turn for turn, sent in unfinished.items() if message_id in (None, sent.id)]
-            if not named:
-                return False
-            if named[0] != min(unfinished):  # it ends as soon as its turn comes
-                await turns.post(engine.store, log.id, ev.CancelRequested(named[0]))
-                return True
-            with engine.seat(log) as seat:
-                return await turns.cancel(engine, seat, named[0])
+            yield engine, require_agent(log, self._agent.name)
 
-    def cancel_sync(self, message_id: str | None = None) -> bool:
-        async def cancel() -> bool:
-            async with self._blueprint.settling(self.user):
-                return await self.cancel(message_id)
+    def _settled(self, method: Callable[P, Awaitable[R]]) -> Callable[P, R]:
+        async def call(*args: Any, **kwargs: Any) -> R:
+            async with self._agent._settling(self.user):
+                return await method(*args, **kwargs)
 
-        return blocking.wait(cancel())
+        return blocking.wrap(call)
+
+
+async def _picked(engine: Engine, model: str | Model | None) -> str:
+    """Raises ConfigError, before anything is stored, if the agent's models cannot be used."""
+    await engine.resolve_models()
+    return "" if model is None else (await in_thread(lambda: engine.caller.roster.pick(model))).id

@@ -64,7 +64,11 @@ async def show(
 def show_pending(reply: Reply[Any]) -> None:
     for pending in reply.pending:
         shown = json.dumps(pending.arguments, ensure_ascii=False)
-        note(f"Waiting on {pending.id}: {one_line(shown, 1000)}")
+        who = " for an operator" * pending.operator + f", from {pending.child}" * bool(
+            pending.child
+        )
+        again = " It was cut short once, and may have taken effect." * (pending.kind == "rerun")
+        note(f"Waiting on {pending.id}{who}: {pending.tool} {shown}{again}")
 
 
 def describe_compaction(report: CompactionReport) -> str:
@@ -82,6 +86,8 @@ def _describe(event: stream.StreamEvent) -> str:
             return "  -> " + one_line(f"{event.tool}({', '.join(given)})")
         case stream.ToolResult():
             return f"  <- {one_line(event.text)}"
+        case stream.ChildEvent() if line := _describe(event.event):
+            return f"  [{one_line(event.agent)}]{line[1:]}"
         case stream.AttemptDiscarded():
             return f"  (attempt discarded: {event.cause.replace('_', ' ')})"
         case stream.Compacting():

@@ -14,12 +14,14 @@ from perdure.agent.agent import Agent
 from perdure.agent.history import read_history
 from perdure.agent.inputs import checked_id, checked_user, new_message_id, new_thread_id
 from perdure.agent.memories import Remembered
+from perdure.agent.reply import Pending
 from perdure.agent.thread import require_agent
 from perdure.cli.activity import describe_compaction, show, show_pending, spinner
 from perdure.cli.options import agent_options, user_option
 from perdure.cli.output import note, one_line, report
 from perdure.cli.signals import handling, run_command
 from perdure.core.log import THREAD
+from perdure.core.text import parse_json
 from perdure.errors import InputError, NotFound, PerdureError, TurnFailed
 from perdure.runtime import turns
 from perdure.runtime.engine import Engine
@@ -28,12 +30,19 @@ from perdure.runtime.workers import in_thread
 HELP = """\
 /new      start another thread
 /retry    try a failed turn again
+/cancel   give up a turn that waits for a person
 /attach F send the file F with your next message
 /pin TEXT send a message that no compaction takes out of view
 /compact  summarise the older part of this thread; guidance may follow
 /memory   list what is remembered about you
 /undo     take back the latest change to that
 /exit     leave (or Ctrl-D). Ctrl-C stops a turn and keeps the thread."""
+_APPROVE = "Run {}? y, n, a reason to deny it, or other arguments as JSON."
+_PROMPTS = {
+    "approval": _APPROVE,
+    "rerun": _APPROVE,
+    "operator": "An operator must decide on {} with `perdure approve`. Any line looks again.",
+}
 SHOWN_MESSAGES = 6
 LEAVING_S = 300.0  # for follow-up work; the person can skip it
 
@@ -63,7 +72,7 @@ class _Chat:
         self._thread = ""
         self._known: set[str] = set()  # memories that need no announcing
         self._failed = False
-        self._waiting = ""  # the id of what the next line answers
+        self._waiting: Pending | None = None  # what the next line answers
         self._attachments: list[str] = []
         self._prompt: Any = None
         if sys.stdin.isatty() and out.isatty():
@@ -88,6 +97,9 @@ class _Chat:
             elif line == "/memory":
                 memories = await self._memories()
                 note("\n".join(f"{m.id} {m.kind}: {m.text}" for m in memories) or "Nothing yet.")
+            elif line == "/cancel" and self._waiting:
+                await self._agent.thread(self._thread, self._user).cancel()
+                self._waiting = None
             elif line == "/undo":
                 await self._undo()
             elif line and line.split()[0] == "/compact":
@@ -99,8 +111,7 @@ class _Chat:
             elif line and line[0] == "/" and line[1:].isalpha():
                 note(HELP)
             elif line and self._waiting:
-                await self._agent.thread(self._thread, self._user).answer(self._waiting, line)
-                await self._continue()
+                await self._decide(self._waiting, line)
             elif line:
                 await self._turn(line)
         await self._finish_follow_ups()
@@ -112,7 +123,7 @@ class _Chat:
         return max(left, key=lambda log: log.updated_ms).name if left else None
 
     async def _open(self, thread: str | None) -> None:
-        self._thread, self._failed, self._waiting = thread or new_thread_id(), False, ""
+        self._thread, self._failed, self._waiting = thread or new_thread_id(), False, None
         note(f"thread: {self._thread}")
         log = await self._engine.store.find_log(THREAD, self._user, self._thread)
         if log is None:
@@ -149,6 +160,25 @@ class _Chat:
         )
         await self._show(events, message_id)
 
+    async def _decide(self, pending: Pending, line: str) -> None:
+        thread, word = self._agent.thread(self._thread, self._user), line.lower()
+        try:
+            if pending.operator:
+                pass
+            elif pending.kind in ("question", "review"):
+                await thread.answer(pending.id, line)
+            elif word in ("y", "yes"):
+                await thread.approve(pending.id)
+            elif line.startswith("{"):
+                await thread.approve(pending.id, arguments=parse_json(line))
+            else:
+                await thread.deny(pending.id, "" if word in ("n", "no") else line)
+        except PerdureError as error:
+            report(error)
+        except ValueError as error:
+            note(f"That is not JSON: {error}")
+        await self._continue()
+
     async def _compact(self, guidance: str) -> None:
         async def compact() -> None:
             with spinner("summarising"):
@@ -164,13 +194,14 @@ class _Chat:
 
     async def _show(self, events: AsyncGenerator[Any], message_id: str) -> None:
         thread = self._agent.thread(self._thread, self._user)
-        self._failed, self._waiting = False, ""
+        self._failed, self._waiting = False, None
 
         async def follow() -> None:
             if (reply := await show(events, self._out, ready=True)).pending:
-                self._waiting = reply.pending[0].id
                 show_pending(reply)
-                note("Your next line answers it.")
+                self._waiting = first = min(reply.pending, key=lambda pending: pending.operator)
+                kind = "operator" if first.operator else first.kind
+                note(_PROMPTS.get(kind, "Your next line answers {}.").format(first.id))
 
         try:
             if not await _unless_interrupted(follow()):

@@ -94,8 +94,7 @@ def unpin(thread: str, message_id: str, store: str | None, user: str | None) -> 
 
     async def record() -> None:
         async with opened(store) as source:
-            log = await find_thread(source, checked_user(user), checked_id(thread, "thread"))
-            await compacting.unpin(source, log, message_id)
+            await AsyncStore(source).thread(thread, user).unpin(message_id)
 
     run_command(record())
     note("Unpinned.")

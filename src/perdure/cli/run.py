@@ -29,6 +29,7 @@ WAITING = 3
 @click.option("--message-id", metavar="ID", help="Sending it again continues or returns its turn.")
 @click.option("--attach", metavar="FILE", multiple=True, help="An image, a PDF or a text file.")
 @click.option("--pin", is_flag=True, help="Keep the message in view through every compaction.")
+@click.option("--steer", is_flag=True, help="Join a turn that is under way, at its next step.")
 @agent_options
 @user_option
 @json_option
@@ -40,6 +41,7 @@ def run(
     message_id: str | None,
     attach: tuple[str, ...],
     pin: bool,
+    steer: bool,
     user: str | None,
     as_json: bool,
 ) -> None:
@@ -55,7 +57,13 @@ def run(
         async with agent._settling(user):
             with _resumable(name, user):
                 events = agent.stream(
-                    text, thread=name, user=user, message_id=message_id, attachments=attach, pin=pin
+                    text,
+                    thread=name,
+                    user=user,
+                    message_id=message_id,
+                    attachments=attach,
+                    pin=pin,
+                    steer=steer,
                 )
                 reply = await show(events, out if live else None, ready=False)
             _print_reply(reply, None if live else out, as_json, user)
@@ -89,7 +97,7 @@ def resume(
             for log in owed:
                 note(f"thread: {log.name}" + (" (running elsewhere)" if log.leased else ""))
                 try:
-                    if log.status == "running" and not log.leased:
+                    if log.status in ("running", "waiting") and not log.leased:
                         await finish(log.name, log.owner)
                     elif not log.leased:
                         await engine.follow_up(log)
@@ -149,8 +157,10 @@ def _print_reply(reply: Reply[Any], out: TextIO | None, as_json: bool, user: str
         note("The answer was cut off at the model's limit. Raise max_output for longer ones.")
     if reply.status == "waiting":
         show_pending(reply)
-        answer, deny = (command_line(verb, reply.thread, user) for verb in ("answer", "deny"))
-        note(f"Respond with `{answer} TEXT` or `{deny}`, then resume.")
+        asks = reply.pending[0].kind in ("question", "review")
+        verbs = ("answer" if asks else "approve", "deny")
+        yes, no = (command_line(verb, reply.thread, user) for verb in verbs)
+        note(f"Respond with `{yes}{' TEXT' * asks}` or `{no}`, then resume.")
         raise click.exceptions.Exit(WAITING)
     if reply.status == "cancelled":
         raise PerdureError("The turn was cancelled, so it has no answer. Send a new message.")

@@ -27,8 +27,8 @@ def threads(limit: int | None, store: str | None, user: str | None, as_json: boo
         for thread in found:
             print_json({"thread": thread.id, **msgspec.to_builtins(thread)})
     elif found:
-        rows = [(t.id, t.status, t.agent, local_time(t.updated)) for t in found]
-        print_table(("THREAD", "STATUS", "AGENT", "LAST ACTIVE"), rows)
+        rows = [(t.id, t.status, t.agent, local_time(t.updated), t.parent or "") for t in found]
+        print_table(("THREAD", "STATUS", "AGENT", "LAST ACTIVE", "PARENT"), rows)
     else:
         note("No threads yet.")
 
@@ -63,7 +63,10 @@ def _type(record: Record) -> str:
 def _describe(event: Event) -> str:
     match event:
         case ev.MessageReceived() | ev.ToolReturned():
-            return one_line(" ".join([*(f"[{file.name}]" for file in event.files), event.text]))
+            said = one_line(" ".join([*(f"[{file.name}]" for file in event.files), event.text]))
+            return (
+                f"{said}  [id {one_line(event.id)}]" if type(event) is ev.MessageReceived else said
+            )
         case ev.MessageImported():
             files = [f"[{file.name}]" for file in event.files]
             calls = [f"{call.name}({call.arguments})" for call in event.calls]

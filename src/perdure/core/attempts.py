@@ -76,10 +76,10 @@ def stub_leftovers(thread: Thread, *, blamed: bool = False, pins: bool = True) -
     suspects = [
         entry.id
         for entry in view.unproven()
-        if 0 < entry.id < turn.id and entry.kind == "message" and not is_set_aside(entry)
+        if turn.is_past(entry.id) and entry.kind == "message" and not is_set_aside(entry)
         if pins or entry.stay != "pinned"
     ]
-    left = [entry for entry in suspects if 0 < view.failed_from <= entry]
+    left = [entry for entry in suspects if entry in view.leftovers]
     entries = tuple(left or (suspects if blamed else ()))
     stubs = tuple(f"{LEFT_OUT} It is in the log, with handle {entry}.]" for entry in entries)
     return [ev.EntriesReplaced("unsendable", entries, stubs, on_trial=True)] if entries else []

@@ -9,22 +9,22 @@ returning an effect until that effect's result is in the log. That is all there 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
 
-import msgspec
 from msgspec import Struct
 
 from perdure.core import events as ev
-from perdure.core.event import Event, Record, Source
+from perdure.core.event import Event, Record
 from perdure.core.limits import Limits
 from perdure.core.log import LogInfo, Logs
-from perdure.core.request import File, ModelInfo, ToolSpec
+from perdure.core.request import ModelInfo
+from perdure.core.spending import Allowance
 from perdure.core.thread import Thread, Turn
+from perdure.core.tool import Tool
 
 S = TypeVar("S")
 T = TypeVar("T")
+C = TypeVar("C", bound="Closable")
 
 CHORE = "chore:"
-
-OnCrash = Literal["rerun", "report"]
 
 
 class Runtime(Protocol):
@@ -54,8 +54,23 @@ class Runtime(Protocol):
     async def once(self, name: str, make: Callable[[], Awaitable[T]]) -> T:
         """A value that is made once per turn in this process, and never stored."""
 
+    def shared(self, key: object, make: Callable[[], C]) -> C:
+        """A connection or the like, which this agent's threads share until it stops running."""
+
+    async def run_child(
+        self,
+        child: Any,
+        started: ev.ChildStarted,
+        task: ev.MessageReceived,
+        answers: Sequence[ev.Answered],
+    ) -> Thread:
+        """Take a child's turn as far as it goes: to its end, a failure or a person.
+
+        `child` is an agent's blueprint. The thread's state is returned.
+        """
+
     async def finish_follow_ups(self, timeout_s: float) -> None:
-        """Wait for the follow-up work owed in the user's threads: this agent's, and any under way."""
+        """Wait for follow-up work in the user's threads: this agent's, and any under way."""
 
 
 class Rest(Struct, frozen=True):
@@ -78,55 +93,8 @@ class Effect(Struct, frozen=True):
 Work = Sequence[Event | Effect]
 
 
-class Tool(Protocol):
-    """Something that the model can call."""
-
-    @property
-    def spec(self) -> ToolSpec: ...
-
-
-class Found(Struct, frozen=True):
-    """A result that is read from the store, with the events that it repeats."""
-
-    text: str
-    sources: tuple[Source, ...] = ()
-    files: tuple[File, ...] = ()
-    error: bool = False
-
-
-class OwnTool(Struct, frozen=True):
-    """A component's own tool. It must be safe to run twice, and its results are transient.
-
-    `run` gets the call's arguments as the Struct `arguments`.
-    """
-
-    spec: ToolSpec
-    arguments: type[Struct]
-    run: Callable[[Runtime, Thread, "Place", Any], Awaitable[Found]]
-
-    @classmethod
-    def of(
-        cls,
-        name: str,
-        description: str,
-        arguments: type[Struct],
-        run: Callable[..., Awaitable[Found]],
-    ) -> "OwnTool":
-        (schema,) = msgspec.json.schema_components([arguments])[1].values()
-        fields = {
-            field: {"type": "string"} | {k: v for k, v in about.items() if k != "default"}
-            for field, about in schema["properties"].items()
-        }
-        parameters = {"type": "object", "properties": fields, "required": schema["required"]}
-        encoded = msgspec.json.encode(parameters).decode()
-        return cls(ToolSpec(name, description, encoded, optional=True), arguments, run)
-
-
-class Place(Struct, frozen=True):
-    """Call `index` of the reply at position `reply`."""
-
-    reply: int
-    index: int
+class Closable(Protocol):
+    async def aclose(self) -> None: ...
 
 
 class ModelChoice(Protocol):
@@ -143,7 +111,8 @@ class Moment(Struct):
     limits: Limits
     models: Sequence[ModelInfo]  # the agent's: the default, then the fallbacks
     picks: Mapping[str, ModelInfo]  # those that a message may have picked, as far as resolved
-    tools: Mapping[str, Tool]  # of every mounted component
+    tools: Mapping[str, Tool]  # those that every thread has
+    parts: Sequence[tuple["Component[Any]", Any]]  # the components, with their states
     now_ms: int
     running: Collection[str]  # keys of the turn's effects in flight in this process
     admit: float  # the last message that this runner may start a turn for
@@ -151,6 +120,19 @@ class Moment(Struct):
     @property
     def turn(self) -> Turn:
         return self.thread.open_turn()
+
+    def tool(self, name: str) -> Tool | None:
+        found = (part.tool(state, name) for part, state in self.parts)
+        return self.tools.get(name) or next(filter(None, found), None)
+
+    def allowance(self) -> Allowance | None:
+        """What the open turn has left, by the tightest of its budgets."""
+        given = self.turn.message.allowance
+        left = given and given.less(self.turn.spent)
+        for part, state in self.parts:
+            if own := part.allowance(state, self):
+                left = left.within(own) if left else own
+        return left
 
     def usable_models(self) -> Sequence[ModelInfo]:
         """The models left to the open turn; the first is the active one."""
@@ -169,7 +151,7 @@ class Moment(Struct):
 class Component(Generic[S]):
     """A feature. `S` is its state in one thread: a mutable Struct, or None if it keeps none."""
 
-    name: ClassVar[str]
+    name: str
     version: ClassVar[int] = 1
     """Raise it when the fold changes, so that snapshots of the old one are not used."""
     role: ClassVar[Literal["output", "cuts"] | None] = None
@@ -192,6 +174,18 @@ class Component(Generic[S]):
     def offered(self, state: S, moment: Moment) -> Sequence[Tool]:
         """Those of `tools` that the model is told of now."""
         return self.tools
+
+    def tool(self, state: S, name: str) -> Tool | None:
+        """A tool that is not among `tools`, because this thread has learned of it."""
+        return None
+
+    def allowance(self, state: S, moment: Moment) -> Allowance | None:
+        """What the open turn has left under this component's limits."""
+        return None
+
+    def read_only(self) -> "Component[Any] | None":
+        """As much of this component as can change nothing, for a child that only explores."""
+        return None
 
     def prepare(self, state: S, moment: Moment) -> Work:
         """Work that the next request must wait for."""

@@ -20,6 +20,7 @@ from perdure.core.request import (
     ToolCall,
     ToolSpec,
 )
+from perdure.core.spending import Allowance
 from perdure.core.usage import Prices, Usage
 
 _NO_USAGE = Usage()
@@ -36,6 +37,10 @@ def failure_key(turn: int, epoch: int) -> str:
 
 def end_key(turn: int) -> str:
     return f"end:{turn}"
+
+
+def joined_key(message: int) -> str:
+    return f"joined:{message}"
 
 
 def side_key(call: str) -> str:
@@ -80,6 +85,8 @@ class MessageReceived(_Shown, frozen=True):
     files: Content[tuple[File, ...]] = ()
     output: Contract | None = None
     pinned: bool = False
+    steer: bool = False  # it joins the turn that is under way, if there is one
+    allowance: Allowance | None = None  # set if it is a parent's task, and no person's words
 
     def key(self) -> str:
         return message_key(self.id)
@@ -152,13 +159,17 @@ class CancelRequested(Event, frozen=True):
 class Answered(Event, frozen=True):
     """A person's response to what a turn asked. The first one stands.
 
-    `decision` is JSON for the application's own records, and the model never sees it.
+    `decision` is JSON for the application's own records, and the model never sees it. `arguments`
+    is JSON too, if the person edited the call.
     """
 
     ask: str
-    verdict: Literal["answer", "deny"]
+    verdict: Literal["answer", "approve", "deny", "expired"]
     text: Content[str] = ERASED
     decision: Content[str] = "null"
+    arguments: Content[str] = ""
+    by: Content[str] = ""
+    decided_ms: int = 0
 
     def key(self) -> str:
         return f"answer:{self.ask}"
@@ -174,11 +185,49 @@ class TurnStarted(Event, frozen=True):
 
 @stored("Asked")
 class Asked(Event, frozen=True):
-    """A component needs a person. `subject` is the tool's name, and `arguments` is JSON."""
+    """A component needs a person. `subject` is the tool's name, and `arguments` is JSON.
+
+    An approval has the tool's `schema`, and is a "rerun" if the call may have run already.
+    """
 
     ask: str
     subject: Content[str] = ERASED
     arguments: Content[str] = "{}"
+    kind: Literal["review", "question", "approval", "rerun"] = "review"
+    operator: bool = False  # the thread's own user may not decide
+    expires_ms: int = 0
+    schema: str = ""
+    child: str = ""  # the agent that asks, if it is a child
+
+
+@stored("TurnTakenUp")
+class TurnTakenUp(Event, frozen=True):
+    """A new runner goes on with a turn. The time since its last event is no part of its own."""
+
+
+@stored("TurnJoined")
+class TurnJoined(Event, frozen=True):
+    """A waiting message enters the open turn, and shares its outcome."""
+
+    message: int
+    turn: int
+    epoch: int
+
+    def key(self) -> str:
+        return joined_key(self.message)
+
+
+@stored("ChildStarted")
+class ChildStarted(Event, frozen=True):
+    """Call `index` of a reply is worked on by `agent` in a thread of its own."""
+
+    reply: int
+    index: int
+    agent: str
+    thread: str
+
+    def key(self) -> str:
+        return f"child:{self.reply}:{self.index}"
 
 
 @stored("TurnParked")
@@ -206,12 +255,51 @@ class TurnEnded(Event, frozen=True):
     turn: int
     status: Literal["completed", "cancelled", "closed"]
     usage: Usage = _NO_USAGE
-    answer: int = 0  # the position of the reply that answered
+    answer: int = 0  # the position of the reply that answered, or that a cancel cut short
     value: Content[str] = ""  # under a contract, the answer as JSON
     clipped: bool = False  # the model saw only part of the turn's message
 
     def key(self) -> str:
         return end_key(self.turn)
+
+
+# Branches
+
+
+@stored("Forked")
+class Forked(Event, frozen=True):
+    """All before it is a copy of another thread, and nothing of that is owed here.
+
+    `model` is the one for turns that pick none.
+    """
+
+    model: str = ""
+
+
+@stored("Rewound")
+class Rewound(Event, frozen=True):
+    """The messages in `also` and all from position `first` on are superseded.
+
+    The view keeps its first `keep` entries. Those that a later cut took follow as EntryRestored.
+    """
+
+    first: int
+    keep: int
+    also: tuple[int, ...] = ()
+
+
+@stored("EntryRestored")
+class EntryRestored(_Shown, frozen=True):
+    """`entry` has no text, calls, files or reasoning."""
+
+    entry: Entry
+    call_count: int = 0
+    text: Content[str] = ERASED
+    calls: Content[tuple[ToolCall, ...]] = ()
+    files: Content[tuple[File, ...]] = ()
+
+    def objects(self) -> tuple[str, ...]:
+        return _digests(self.files)
 
 
 # What requests are built from, logged when it changes
@@ -480,6 +568,9 @@ class ToolReturned(_Shown, frozen=True):
     files: Content[tuple[File, ...]] = ()
     echo: bool = False
     stay: Stay = ""
+    usage: Usage = _NO_USAGE  # with `steps` and `tool_calls`, what a child spent
+    steps: int = 0
+    tool_calls: int = 0
 
     def key(self) -> str:
         return f"result:{self.reply}:{self.index}"
@@ -509,4 +600,6 @@ EDITS = (
     FilesReplaced,
     NativeDropped,
     PrefixCut,
+    Forked,
+    Rewound,
 )

@@ -28,6 +28,8 @@ class Limits:
     """Calls of one step that run at the same time."""
     max_inline_chars: int = 64_000
     """A longer tool result is stored as an object, and the model sees no more of it than this."""
+    max_depth: int = 3
+    """Generations of children below this agent."""
     strict_call_ids: bool = False
     """Fail an attempt that reuses a call id from an earlier reply, instead of renaming the call."""
     follow_up_s: float = 30.0

@@ -24,6 +24,7 @@ class LogInfo(Struct, frozen=True):
     head: int
     created_ms: int
     updated_ms: int
+    parent: str  # the id of the log that this one is a part of: it runs and is erased with that
     leased: bool  # by a runner that is alive
 
 
@@ -53,15 +54,22 @@ class Logs(Protocol):
     location: str  # for messages
 
     async def open_log(
-        self, kind: str, owner: str, name: str, *, agent: str = "", beside: str | None = None
+        self,
+        kind: str,
+        owner: str,
+        name: str,
+        *,
+        agent: str = "",
+        parent: str = "",
+        beside: str = "",
     ) -> LogInfo:
         """Find a log, or create it for `agent`, which also adopts a log that has no agent.
 
-        None is created once the log `beside` has been dropped.
+        None is created once `parent`, or the log `beside`, has been dropped.
         """
 
-    async def busy_logs(self, kind: str, owner: str) -> list[LogInfo]:
-        """An owner's logs that are not idle."""
+    async def busy_logs(self, kind: str, owner: str | None) -> list[LogInfo]:
+        """The logs that are not idle, of one owner or of all."""
 
     async def find_log(self, kind: str, owner: str, name: str) -> LogInfo | None: ...
 

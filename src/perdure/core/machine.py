@@ -12,6 +12,7 @@ attempts. Every rule about order is here:
 - One turn runs at a time, in the order of the messages, and none starts while a chore is owed.
 - No request is sent while a tool call is unanswered, or while a component has work to prepare.
 - Components are asked in order, and the first that has work holds up the rest.
+- A steering message joins the open turn just before its next request.
 - No request is sent that is estimated not to fit.
 """
 
@@ -34,7 +35,7 @@ from perdure.core.component import CHORE, Effect, Moment, Runtime, Work
 from perdure.core.event import Event
 from perdure.core.mount import Fold
 from perdure.core.request import ModelInfo
-from perdure.core.thread import Attempts, Thread, Turn
+from perdure.core.thread import OVER_BUDGET, Attempts, Thread, Turn
 from perdure.errors import ConfigError
 
 UNKNOWN_OUTCOME = "The turn ended before this call returned. It may or may not have taken effect."
@@ -56,10 +57,22 @@ _MAIN = attempt_key("")
 
 
 def plan(fold: Fold, moment: Moment) -> Plan:
-    thread = fold.thread
-    turn = thread.active
-    if turn is None or turn.id in thread.cancelled:
+    turn = fold.thread.active
+    if turn is None or turn.id in fold.thread.cancelled:
         return _between_turns(fold, moment)
+    if expired := [a.ask for a in turn.pending() if 0 < a.expires_ms <= moment.now_ms]:
+        return [ev.Answered(ask, "expired", "") for ask in expired]
+    left = moment.allowance()
+    if left is None or left.seconds is None or turn.parked:
+        return _advance(fold, moment, turn)
+    deadline_ms = turn.clock_ms + round(1000 * left.seconds)
+    if deadline_ms <= moment.now_ms and not turn.answer:
+        return [over_budget(turn, "seconds")]
+    work = _advance(fold, moment, turn)
+    return [*work, Wait(deadline_ms)] if (work or moment.running) and not turn.answer else work
+
+
+def _advance(fold: Fold, moment: Moment, turn: Turn) -> Plan:
     if _MAIN in moment.running:
         return ()
     if turn.message.model and turn.message.model not in moment.picks:
@@ -108,27 +121,48 @@ async def _resolve_pick(turn: Turn, runtime: Runtime) -> Sequence[Event]:
     return ()
 
 
+def over_budget(turn: Turn, measure: str) -> ev.TurnFailed:
+    spent, amount = getattr(turn.spent, measure), ".4f" if measure == "cost" else ",.0f"
+    remedy = (
+        "The parent gave it no more."
+        if turn.message.allowance
+        else "Resuming starts a turn's budget afresh; a thread's needs resume(..., budget=...)."
+    )
+    return fail(
+        turn,
+        OVER_BUDGET,
+        f"The budget of {measure} ran out, with {spent:{amount}} spent in this turn. {remedy}",
+    )
+
+
 def _between_turns(fold: Fold, moment: Moment) -> Plan:
     thread = moment.thread
     if moment.running:
         return () if any(key.startswith(CHORE) for key in moment.running) else [Halt()]
-    if thread.turn and thread.turn.id in thread.cancelled:
-        return _end(thread.turn, "cancelled")
-    if work := chores(fold, moment):
-        return work
-    if not thread.inbox or thread.inbox[0].seq > moment.admit:
-        return ()
-    return _end(thread.turn, "closed") if thread.turn else [ev.TurnStarted(thread.inbox[0].seq)]
+    cancelled = thread.turn and thread.turn.id in thread.cancelled
+    return (not cancelled and chores(fold, moment)) or move_queue(thread, moment.admit)
 
 
-def _end(turn: Turn, status: Literal["cancelled", "closed"]) -> Plan:
+def move_queue(thread: Thread, admit: float) -> list[Event]:
+    """With nothing running: end a cancelled turn, or close a failed one, or start the next."""
+    turn = thread.turn
+    if turn and turn.id in thread.cancelled:
+        return end(turn, "cancelled")
+    if thread.active or not thread.inbox or thread.inbox[0].seq > admit:
+        return []
+    return end(turn, "closed") if turn else [ev.TurnStarted(thread.inbox[0].seq)]
+
+
+def end(
+    turn: Turn, status: Literal["cancelled", "closed"], why: str = UNKNOWN_OUTCOME
+) -> list[Event]:
     results = enumerate(turn.exchange.results) if turn.exchange else ()
     unanswered = [
-        ev.ToolReturned(turn.exchange.reply, index, error=True, text=UNKNOWN_OUTCOME)
+        ev.ToolReturned(turn.exchange.reply, index, error=True, text=why)
         for index, result in results
         if turn.exchange and result is None
     ]
-    return [*unanswered, ev.TurnEnded(turn.id, status, turn.usage)]
+    return [*unanswered, ev.TurnEnded(turn.id, status, turn.usage, turn.cut_short)]
 
 
 def _request(fold: Fold, moment: Moment, turn: Turn) -> Plan:
@@ -141,6 +175,12 @@ def _request(fold: Fold, moment: Moment, turn: Turn) -> Plan:
             "again, or lift the limit with Limits(max_steps=None)."
         )
         return [fail(turn, "step_limit", detail)]
+    left = moment.allowance()
+    for measure, amount in left.limits().items() if left else ():
+        if amount <= 0 and measure != "tool_calls":
+            return [over_budget(turn, measure)]
+    if steering := [m.seq for m in thread.inbox if m.event.steer and m.seq not in thread.cancelled]:
+        return [ev.TurnJoined(seq, turn.id, turn.epoch) for seq in steering]
     models = moment.usable_models()
     cause, detail = why_stuck(turn.attempts, models, limits)
     if cause:
@@ -182,8 +222,8 @@ def _too_large(thread: Thread, model: ModelInfo) -> str:
     view, turn = thread.view, thread.open_turn()
     tokens = view.size(model.id)
     tools = sum(spec.tokens() for spec in view.tools)
-    message = sum(entry.tokens() for entry in view.entries if entry.id == turn.id)
-    pinned = sum(e.tokens() for e in view.entries if e.stay == "pinned" and e.id != turn.id)
+    message = sum(entry.tokens() for entry in view.entries if entry.id in turn.messages)
+    pinned = sum(e.tokens() for e in view.entries if e.stay == "pinned" and turn.is_past(e.id))
     _, part, remedy = max(
         (pinned, "the pinned messages", "Unpin some with thread.unpin or `perdure unpin`"),
         (view.fixed_tokens - tools, "the instructions", "Shorten them"),

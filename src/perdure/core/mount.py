@@ -6,10 +6,11 @@ from typing import Any
 
 import msgspec
 
-from perdure.core.component import Component, OwnTool, Tool
+from perdure.core.component import Component
 from perdure.core.event import Record, Unknown
 from perdure.core.request import RECALL
 from perdure.core.thread import Thread
+from perdure.core.tool import OwnTool, Tool
 from perdure.errors import ConfigError, StoreError
 
 FOLD_VERSION = 1  # raise it when `Thread` or its rules change, so that old snapshots are not used

@@ -14,12 +14,14 @@ from msgspec.structs import replace
 from perdure.core import events as ev
 from perdure.core.event import ContentErased, Record, Source
 from perdure.core.request import Entry, Native, Prompt, Request, Settings, Stay, ToolCall
+from perdure.core.spending import Spent
 from perdure.core.text import estimate_tokens
 from perdure.core.usage import Usage
 from perdure.core.view import Anchor, View
 
 Status = Literal["running", "waiting", "idle", "failed"]
 
+OVER_BUDGET = "budget_exceeded"
 NOTHING_SAID = "[The user said nothing here.]"
 NO_ANSWER = {
     "cancelled": "[The user stopped this turn before it was answered.]",
@@ -63,6 +65,7 @@ class Exchange(Struct):
 
 
 class Ask(Struct):
+    seq: int
     asked: ev.Asked
     answer: ev.Answered | None = None
 
@@ -71,8 +74,13 @@ class Turn(Struct):
     id: int
     message: ev.MessageReceived
     at_ms: int
+    started: int  # the position at which it began
+    clock_ms: int  # up to when its time is counted
+    messages: list[int]  # its own, and those that joined it
     epoch: int = 0
-    steps: int = 0  # in this epoch
+    steps: int = 0  # its own in this epoch
+    spent: Spent = field(default_factory=Spent)  # in this epoch, children included
+    cut_short: int = 0  # the position of its last request's interruption, if it had said anything
     failed: bool = False
     attempts: Attempts = field(default_factory=Attempts)
     exchange: Exchange | None = None
@@ -81,6 +89,10 @@ class Turn(Struct):
     asks: dict[str, Ask] = field(default_factory=dict)  # of this step
     parked: bool = False
     clipped: bool = False  # its message
+
+    def is_past(self, entry: int) -> bool:
+        """Whether an entry is from before this turn. A message may be older than its turn."""
+        return abs(entry) < self.started and entry not in self.messages
 
     def pending(self) -> list[ev.Asked]:
         return [ask.asked for ask in self.asks.values() if ask.answer is None]
@@ -99,6 +111,9 @@ class Thread(Struct):
     head: int = 0
     requests: int = 0
     erasures: int = 0
+    spent: Spent = field(default_factory=Spent)
+    model: str = ""  # for turns that pick none
+    rewinds: dict[int, ev.Rewound] = field(default_factory=dict)  # by position
     view: View = field(default_factory=View)
     settings: dict[str, Settings] = field(default_factory=dict)
     inbox: list[Message] = field(default_factory=list)
@@ -124,6 +139,16 @@ class Thread(Struct):
         """The messages whose turns have not ended, oldest first."""
         current = {self.turn.id: self.turn.message} if self.turn else {}
         return current | {message.seq: message.event for message in self.inbox}
+
+    def is_superseded(self, seq: int) -> bool:
+        return any(edit.first <= seq < at or seq in edit.also for at, edit in self.rewinds.items())
+
+    def pending(self) -> list[ev.Asked]:
+        turn = self.active
+        return turn.pending() if turn and turn.id not in self.cancelled else []
+
+    def expires_ms(self) -> int | None:
+        return min((asked.expires_ms for asked in self.pending() if asked.expires_ms), default=None)
 
     def attempts(self, call: str) -> Attempts:
         return self.side_calls[call].attempts if call else self.open_turn().attempts
@@ -192,6 +217,7 @@ class Thread(Struct):
         turn = self.turn
         if turn and turn.failed and (turn.id, turn.epoch + 1) == (event.turn, event.epoch):
             turn.epoch, turn.failed, turn.steps, turn.attempts = event.epoch, False, 0, Attempts()
+            turn.spent, turn.clock_ms = Spent(), record.at_ms
             self.view.anchor = None  # what made it too long may have been put right
 
     def _cancel_requested(self, record: Record, event: ev.CancelRequested) -> None:
@@ -199,26 +225,61 @@ class Thread(Struct):
             self.cancelled.add(event.turn)
 
     def _answered(self, record: Record, event: ev.Answered) -> None:
-        if self.turn and event.ask in self.turn.asks:
-            self.turn.asks[event.ask].answer, self.turn.parked = event, False
+        if (turn := self.turn) and (ask := turn.asks.get(event.ask)):
+            late = 0 < ask.asked.expires_ms < event.decided_ms
+            ask.answer = replace(event, verdict="expired") if late else event
+            if turn.parked:
+                turn.parked, turn.clock_ms = False, record.at_ms
 
     def _asked(self, record: Record, event: ev.Asked) -> None:
-        self.open_turn().asks[event.ask] = Ask(event)
+        self.open_turn().asks[event.ask] = Ask(record.seq, event)
 
     def _turn_parked(self, record: Record, event: ev.TurnParked) -> None:
         self.open_turn().parked = True
+        self._count_time(record.at_ms)
 
     def _turn_started(self, record: Record, event: ev.TurnStarted) -> None:
         message = self.inbox.pop(0)
         if self.turn is not None or message.seq != event.turn:
             raise ValueError(f"turn {event.turn} starts out of order")
         self.last_turn = message.seq
-        self.turn = Turn(message.seq, message.event, message.at_ms)
+        sent = replace(message.event, model=message.event.model or self.model)
+        self.turn = Turn(message.seq, sent, message.at_ms, record.seq, record.at_ms, [message.seq])
+        self._show(message)
+
+    def _turn_joined(self, record: Record, event: ev.TurnJoined) -> None:
+        index = [message.seq for message in self.inbox].index(event.message)
+        self.open_turn().messages.append(event.message)
+        self._show(self.inbox.pop(index))
+
+    def _forked(self, record: Record, event: ev.Forked) -> None:
+        if self.turn:
+            raise ValueError("a fork begins inside a turn")
+        self.inbox, self.cancelled, self.side_calls = [], set(), {}
+        self.spent, self.model = Spent(), event.model or self.model
+        self.view.start_afresh()
+
+    def _rewound(self, record: Record, event: ev.Rewound) -> None:
+        if self.turn:
+            raise ValueError("a thread is rewound inside a turn")
+        self.rewinds[record.seq] = event
+        self.view.rewind(event.keep)
+
+    def _entry_restored(self, record: Record, event: ev.EntryRestored) -> None:
+        entry, calls = event.entry, _calls(event.entry.id, event.calls, event.call_count)
+        answers = self.view.unanswered() if entry.role == "tool" else None
+        self.view.add(
+            replace(entry, text=event.text, calls=calls, answers=answers, files=event.files)
+        )
+
+    def _show(self, message: Message) -> None:
         sent = message.event
         stay: Stay = "pinned" if sent.pinned else ""
         self.view.add(Entry(message.seq, "user", sent.text, files=sent.files, stay=stay))
 
     def _turn_failed(self, record: Record, event: ev.TurnFailed) -> None:
+        if event.cause == OVER_BUDGET:
+            self._count_time(record.at_ms)
         self.open_turn().failed = True
 
     def _turn_ended(self, record: Record, event: ev.TurnEnded) -> None:
@@ -227,7 +288,8 @@ class Thread(Struct):
             raise ValueError(f"turn {turn.id} ends with a tool call unanswered")
         if event.status != "completed":
             self.view.add(Entry(record.seq, "assistant", NO_ANSWER[event.status], "note"))
-            self.view.anchor, self.view.failed_from = None, self.view.failed_from or turn.id
+            self.view.anchor = None
+            self.view.leftovers |= {entry for entry in self.view.fresh if not turn.is_past(entry)}
         self.turn = None
         self.cancelled.discard(turn.id)
         self.side_calls = {key: call for key, call in self.side_calls.items() if call.follow_up}
@@ -292,9 +354,11 @@ class Thread(Struct):
         attempts.unanswered += 1
         attempts.model, attempts.mark = event.model, record.seq
         attempts.estimated = self.view.tokens
+        if self.turn and event.turn:
+            self.turn.cut_short = 0
 
     def _model_replied(self, record: Record, event: ev.ModelReplied) -> None:
-        self._charge(event.call, event.usage)
+        self._charge(event.call, event.usage, record.at_ms, steps=not event.call)
         if event.call:
             del self.side_calls[event.call]
             return
@@ -302,7 +366,7 @@ class Thread(Struct):
         attempts, turn.attempts = turn.attempts, Attempts(turn.attempts.spent)
         turn.steps += 1
         turn.asks.clear()
-        self.view.accepted, self.view.failed_from = attempts.mark, 0
+        self.view.accepted, self.view.fresh, self.view.leftovers = attempts.mark, set(), set()
         self.view.on_trial.clear()
         self.view.anchor = Anchor(attempts.model, attempts.estimated, event.usage.input_tokens)
         calls = _calls(record.seq, event.calls, event.call_count)
@@ -319,7 +383,7 @@ class Thread(Struct):
             turn.answer = entry
 
     def _model_failed(self, record: Record, event: ev.ModelFailed) -> None:
-        self._charge(event.call, event.usage)
+        self._charge(event.call, event.usage, record.at_ms)
         attempts = self.attempts(event.call)
         attempts.cause, attempts.detail = event.cause, event.detail
         attempts.unanswered, attempts.due_ms = 0, event.due_ms
@@ -337,6 +401,8 @@ class Thread(Struct):
 
     def _model_interrupted(self, record: Record, event: ev.ModelInterrupted) -> None:
         self.attempts(event.call).unanswered -= 1
+        if self.turn and event.partial and not event.call:
+            self.turn.cut_short = record.seq
 
     def _side_call_opened(self, record: Record, event: ev.SideCallOpened) -> None:
         self.side_calls[event.call] = SideCall(
@@ -352,6 +418,7 @@ class Thread(Struct):
         if exchange is None or exchange.reply != event.reply or exchange.results[event.index]:
             raise ValueError(f"the result at position {record.seq} answers no open call")
         call = exchange.calls[event.index]
+        self._charge("", event.usage, record.at_ms, event.steps, event.tool_calls + 1)
         exchange.results[event.index] = Entry(
             record.seq,
             "tool",
@@ -367,9 +434,23 @@ class Thread(Struct):
                 self.view.add(entry)
             turn.exchange = None
 
-    def _charge(self, call: str, usage: Usage) -> None:
+    def _charge(
+        self, call: str, usage: Usage, until_ms: int, steps: int = 0, calls: int = 0
+    ) -> None:
+        self.spent.add(usage, steps, calls)
         if self.turn and not (call and self.side_calls[call].follow_up):
             self.turn.usage += usage
+            self.turn.spent.add(usage, steps, calls)
+            self._count_time(until_ms)
+
+    def _count_time(self, until_ms: int) -> None:
+        if (turn := self.active) and until_ms > turn.clock_ms:
+            turn.spent.seconds += (seconds := (until_ms - turn.clock_ms) / 1000)
+            self.spent.seconds += seconds
+            turn.clock_ms = until_ms
+
+    def _turn_taken_up(self, record: Record, event: ev.TurnTakenUp) -> None:
+        self.open_turn().clock_ms = record.at_ms
 
 
 def _calls(seq: int, calls: tuple[ToolCall, ...], count: int) -> tuple[ToolCall, ...]:
@@ -387,6 +468,11 @@ _RULES: dict[type, Callable[[Thread, Record, Any], None]] = {
     ev.Asked: Thread._asked,
     ev.TurnParked: Thread._turn_parked,
     ev.TurnStarted: Thread._turn_started,
+    ev.TurnJoined: Thread._turn_joined,
+    ev.TurnTakenUp: Thread._turn_taken_up,
+    ev.Forked: Thread._forked,
+    ev.Rewound: Thread._rewound,
+    ev.EntryRestored: Thread._entry_restored,
     ev.TurnFailed: Thread._turn_failed,
     ev.TurnEnded: Thread._turn_ended,
     ev.InstructionsSet: Thread._instructions_set,

@@ -54,7 +54,8 @@ class View(Struct):
     has_files: bool = False  # now or earlier
     anchor: Anchor | None = None
     accepted: int = 0  # the position of the last request that was answered
-    failed_from: int = 0  # the first turn to end unanswered since then
+    fresh: set[int] = field(default_factory=set)  # the entries added since then
+    leftovers: set[int] = field(default_factory=set)  # those of them from turns that got no answer
 
     @property
     def tokens(self) -> int:
@@ -89,7 +90,7 @@ class View(Struct):
     def unproven(self) -> list[Entry]:
         """The newest entries, which no provider has accepted yet."""
         start = len(self.entries)
-        while start and abs(self.entries[start - 1].id) > self.accepted:
+        while start and self.entries[start - 1].id in self.fresh:
             start -= 1
         return self.entries[start:]
 
@@ -136,6 +137,7 @@ class View(Struct):
         else:
             self.entries.insert(index := self._exchange_start(index), entry)
             self._unbind(index)
+        self.fresh.add(entry.id)
         self.has_files = self.has_files or bool(entry.files)
         self.entry_tokens += entry.tokens()
         for call in entry.calls:
@@ -211,10 +213,19 @@ class View(Struct):
             for entry in self.entries[:start]
             if entry.role == "user" and (entry.id in event.pinned or entry.stay == "pinned")
         ]
-        self.entries = [*pinned, event.entry(seq), *self.entries[start:]]
-        self.entry_tokens = sum(entry.tokens() for entry in self.entries)
-        self.call_ids = {call.id for entry in self.entries for call in entry.calls}
+        self.fresh.add(seq)
+        self._become([*pinned, event.entry(seq), *self.entries[start:]])
         self._unbind(0)
+
+    def rewind(self, keep: int) -> None:
+        self._become(self.entries[:keep])
+        self.anchor, self.on_trial = None, {}
+
+    def _become(self, entries: list[Entry]) -> None:
+        self.entries = entries
+        self.entry_tokens = sum(entry.tokens() for entry in entries)
+        self.call_ids = {call.id for entry in entries for call in entry.calls}
+        self.fresh &= {entry.id for entry in entries}
 
     def _edit(
         self, ids: Iterable[int], change: Callable[[Entry], Entry], on_trial: bool = False

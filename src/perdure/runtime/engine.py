@@ -9,9 +9,11 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from pathlib import Path
+from typing import Any, cast
 
+from perdure.core.component import C
 from perdure.core.limits import Limits
 from perdure.core.log import LogInfo
 from perdure.core.mount import Mount
@@ -100,6 +102,7 @@ class Engine:
         self._seats: dict[str, Seat] = {}
         self._hosts = 0  # open `async with agent` blocks
         self._scan: asyncio.Task[None] | None = None
+        self._shared: dict[object, Any] = {}
         self._paused: dict[str, int] = {}
 
     @property
@@ -116,11 +119,17 @@ class Engine:
         self.users -= 1
         if not self.users:
             del self.blueprint.engines[asyncio.get_running_loop()]
-            try:
-                await self._pool.leave()
-            finally:
+            async with contextlib.AsyncExitStack() as closing:
                 if hasattr(self, "store") and self.store is not self.blueprint.store:
-                    await self.store.close()
+                    closing.push_async_callback(self.store.close)
+                closing.push_async_callback(self._pool.leave)
+                for resource in self._shared.values():
+                    closing.push_async_callback(resource.aclose)
+
+    def shared(self, key: object, make: Callable[[], C]) -> C:
+        if key not in self._shared:
+            self._shared[key] = make()
+        return cast(C, self._shared[key])
 
     async def resolve_models(self) -> None:
         """Raises ConfigError if the models cannot serve this agent."""
@@ -190,7 +199,7 @@ class Engine:
         patient = not any(endpoint.lane for endpoint in self.caller.roster.endpoints.values())
         while True:
             owed = await self.store.owed(None, now_ms(), owner=own.owner)
-            idle = [log for log in owed if log.status != "running" and log.id != own.id]
+            idle = [log for log in owed if log.status in ("idle", "failed") and log.id != own.id]
             others = [log for log in idle if log.leased or log.agent == self.blueprint.name]
             await self._take_up(others)
             if not (others or (patient and runner.following_up)) or now_ms() >= deadline_ms:

@@ -15,14 +15,15 @@ import contextlib
 import logging
 import math
 from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar, cast
+from typing import TYPE_CHECKING, Protocol, TypeVar, cast
 
 from perdure.core import events as ev
 from perdure.core import machine
 from perdure.core.attempts import Attempt, Wait
-from perdure.core.component import CHORE, Effect, Moment
+from perdure.core.component import CHORE, C, Effect, Moment
 from perdure.core.event import Event, Record
 from perdure.core.log import HeadMoved, LogInfo, SourceErased
 from perdure.core.mount import Fold
@@ -35,6 +36,9 @@ from perdure.runtime.folds import Folds, catch_up, snapshot_if_useful
 from perdure.runtime.outbox import Encoded, Outbox
 from perdure.runtime.services import Services
 from perdure.store.contract import Lease, Standing, Store, now_ms, wake
+
+if TYPE_CHECKING:
+    from perdure.runtime.seat import Seat
 
 T = TypeVar("T")
 
@@ -53,6 +57,8 @@ class Host(Protocol):
     folds: Folds
     caller: Caller
 
+    def shared(self, key: object, make: Callable[[], C]) -> C: ...
+
     async def finish_follow_ups(self, runner: "Runner", timeout_s: float) -> None: ...
 
 
@@ -66,6 +72,8 @@ class Audience(Protocol):
     def committed(self, events: Sequence[Event]) -> None: ...
 
     def drafted(self) -> None: ...
+
+    def adopt(self, child: "Seat") -> AbstractContextManager[None]: ...
 
 
 @dataclass(slots=True)
@@ -100,7 +108,7 @@ class Runner:
         self.inherited = math.inf  # the head when it took the thread, once that is known
         self.flight: Flight | None = None  # the conversation's latest request
         self._host = host
-        self._audience = audience
+        self.audience = audience
         self._lease = lease
         self._fold: Fold
         self._ahead = True  # the fold holds events that the log may not
@@ -145,9 +153,10 @@ class Runner:
             caller.roster.main,
             caller.roster.picks,
             self._fold.mount.tools,
+            self._fold.parts,
             now,
             [key for key, job in self._jobs.items() if not job.follow_up],
-            self._audience.admit,
+            self.audience.admit,
         )
 
     async def record(self, events: Sequence[Event]) -> None:
@@ -245,6 +254,9 @@ class Runner:
             emit(outcome.events)
             if outcome.job and self._jobs.get(outcome.job.key) is outcome.job:
                 del self._jobs[outcome.job.key]
+        turn = self.thread.active
+        if self.committed == self.inherited and turn and not (turn.parked or self._stopping):
+            emit([ev.TurnTakenUp()])
         moment = self.moment(now)
         starting = [] if self._stopping else self._derive(moment, emit)
         if batch:
@@ -257,7 +269,7 @@ class Runner:
             self._start(job)
         if batch:
             self._services.committed(batch)
-            self._audience.committed(batch)
+            self.audience.committed(batch)
 
     def _derive(self, moment: Moment, emit: Callable[[Sequence[Event]], None]) -> list[_Job]:
         """Emit the events that are owed, then the marks of the jobs to start, and return those."""
@@ -317,7 +329,7 @@ class Runner:
             else self._due_ms
             for effect in follow_ups
         ]
-        return Standing(thread.status, min(due, default=None))
+        return Standing(thread.status, min(filter(None, [*due, thread.expires_ms()]), default=None))
 
     async def _commit(self, batch: list[Event], now: int, standing: Standing) -> None:
         if self._stopping:  # follow-ups were not asked for, so have the next runner look
@@ -409,7 +421,7 @@ class Runner:
 
     def _attempt_job(self, encoded: Encoded) -> _Job:
         thread, call = self._fold.thread, encoded.attempt.call
-        draft = Draft() if call else Draft(self._audience.drafted)
+        draft = Draft() if call else Draft(self.audience.drafted)
         flight = Flight(self._host.caller, thread, encoded, draft)
         follow_up = bool(call) and thread.side_calls[call].follow_up
         run = partial(flight.run, lambda: self.thread)

@@ -1,8 +1,9 @@
 """A thread as one event loop sees it: its runner, if that is here, and who waits on it."""
 
 import asyncio
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from perdure.core import events as ev
@@ -31,6 +32,8 @@ class Seat:
         self.own_turns: set[int] = set()  # sent or continued from here
         self.submitting = asyncio.Lock()
         self.users = 0
+        self.children: dict[str, Seat] = {}  # those that run here now, by log
+        self._parent: Seat | None = None
         self._wanted = 0.0
 
     @property
@@ -51,6 +54,17 @@ class Seat:
         for waiter in self.waiters:
             if outcome or waiter.live:
                 waiter.changed.set()
+        if self._parent:
+            self._parent.drafted()
+
+    @contextlib.contextmanager
+    def adopt(self, child: "Seat") -> Iterator[None]:
+        """Those who follow this thread live then follow the child too."""
+        self.children[child.log.id], child._parent = child, self
+        try:
+            yield
+        finally:
+            del self.children[child.log.id]
 
     def drafted(self) -> None:
         self.committed(())

@@ -6,8 +6,11 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from perdure.core import events as ev
 from perdure.core import machine
+from perdure.core.component import C
 from perdure.core.event import Event
+from perdure.core.log import THREAD
 from perdure.core.request import ModelInfo
+from perdure.core.thread import Thread
 from perdure.runtime.workers import in_thread
 
 if TYPE_CHECKING:
@@ -78,6 +81,26 @@ class Services:
         if name not in made or (made[name].done() and made[name].exception()):
             made[name] = asyncio.ensure_future(make())
         return cast(T, await asyncio.shield(made[name]))
+
+    def shared(self, key: object, make: Callable[[], C]) -> C:
+        return self._host.shared(key, make)
+
+    async def run_child(
+        self,
+        child: Any,
+        started: ev.ChildStarted,
+        task: ev.MessageReceived,
+        answers: Sequence[ev.Answered],
+    ) -> Thread:
+        from perdure.runtime.children import Nursery, run_child
+
+        nursery = self.shared(child, lambda: Nursery(child, self.logs))
+        log = await self.logs.open_log(
+            THREAD, self.log.owner, started.thread, agent=started.agent, parent=self.log.id
+        )
+        if not await self.logs.find(self.log.id, started.key()):
+            await self.record(started)
+        return await run_child(await nursery.engine(), log, task, answers, self._runner.audience)
 
     async def finish_follow_ups(self, timeout_s: float) -> None:
         await self._host.finish_follow_ups(self._runner, timeout_s)

@@ -15,10 +15,11 @@ from perdure.core.log import KeyTaken, LogInfo
 from perdure.core.thread import Thread
 from perdure.core.usage import Usage
 from perdure.errors import InputError
-from perdure.models.draft import Channel
 from perdure.runtime.engine import POLL_S, Engine
+from perdure.runtime.folds import read_thread
 from perdure.runtime.seat import Seat, Waiter
-from perdure.store.contract import Standing, Store, now_ms
+from perdure.runtime.tails import Nested, Piece, Tail
+from perdure.store.contract import Standing, Store, now_ms, wake
 
 ANY_EPOCH = -1  # only the turn's end settles such a ticket, and no failure on the way
 
@@ -30,14 +31,7 @@ class Ticket:
     turn: int
     message_id: str
     epoch: int = 0
-
-
-@dataclass(frozen=True, slots=True)
-class Piece:
-    """Live output of the request that was marked last."""
-
-    channel: Channel
-    text: str
+    steers: bool = False  # its message may yet join another turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +74,11 @@ async def submit(
         if ticket is None:
             await engine.resolve_models()  # a wrong set-up is refused before anything is stored
             seq = await post(store, log.id, message)
-            ticket = Ticket(seq, message.id) if seq else await _resent(store, log, message)
+            ticket = (
+                Ticket(seq, message.id, steers=message.steer)
+                if seq
+                else await _resent(store, log, message)
+            )
         if ticket is None:
             raise RuntimeError(f"the key of message {message.id!r} is taken, and not found")
         seat.own_turns.add(ticket.turn)
@@ -106,12 +104,14 @@ async def take_up(engine: Engine, seat: Seat) -> Ticket:
 async def reopen(store: Store, log: LogInfo, turn: int, message_id: str) -> Ticket:
     """The ticket for a turn's latest epoch, which is a new one if the turn has failed."""
     epoch = 0
+    if joined := await store.find(log.id, ev.joined_key(turn)):
+        turn = cast(ev.TurnJoined, joined.event).turn
     if not await store.find(log.id, ev.end_key(turn)):
         while await store.find(log.id, ev.failure_key(turn, epoch)):
             epoch += 1
             if await post(store, log.id, ev.TurnResumed(turn, epoch)):
                 break
-        return Ticket(turn, message_id, epoch)
+        return Ticket(turn, message_id, epoch, steers=True)
     return Ticket(turn, message_id, ANY_EPOCH)
 
 
@@ -129,7 +129,16 @@ async def _resent(store: Store, log: LogInfo, message: ev.MessageReceived) -> Ti
             f"The message_id {message.id!r} was already used in thread {log.name!r} with a "
             "different text, context or attachments. Give each new message an id of its own."
         )
-    return await reopen(store, log, record.seq, first.id)
+    ticket = await reopen(store, log, record.seq, first.id)
+    open_here = (
+        ticket.epoch == ANY_EPOCH or ticket.turn in (await read_thread(store, log.id)).unfinished()
+    )
+    if not (open_here or await outcome(store, log.id, ticket)):
+        raise InputError(
+            f"The message_id {message.id!r} was still waiting when thread {log.name!r} was forked "
+            "off. Give the message an id of its own."
+        )
+    return ticket
 
 
 def _content(message: ev.MessageReceived) -> object:
@@ -149,7 +158,7 @@ async def _continued(
         begun = thread.turn is not None and thread.turn.id == turn
         if begun and thread.active is None:
             # Another model or context is how a sender puts a failure right, so it is a new message.
-            left = replace(sent, id=message.id) == message
+            left = replace(sent, id=message.id, model=sent.model or thread.model) == message
         else:
             unrun = seat.runner is None or turn <= seat.runner.inherited
             left = unrun and (begun or queued_too) and turn not in seat.own_turns
@@ -159,14 +168,6 @@ async def _continued(
     return None
 
 
-async def cancel(engine: Engine, seat: Seat, turn: int) -> bool:
-    """Returns False if the turn ended in another way first."""
-    await post(engine.store, seat.log.id, ev.CancelRequested(turn))
-    await engine.start(seat)  # even for a turn that has just ended, to put its status right
-    ended = await settled(engine, seat, Ticket(turn, "", ANY_EPOCH))
-    return isinstance(ended, Record) and cast(ev.TurnEnded, ended.event).status == "cancelled"
-
-
 async def settled(engine: Engine, seat: Seat, ticket: Ticket) -> Outcome:
     async with contextlib.aclosing(watch(engine, seat, ticket, live=False)) as items:
         return cast(Outcome, await anext(items))
@@ -174,6 +175,9 @@ async def settled(engine: Engine, seat: Seat, ticket: Ticket) -> Outcome:
 
 async def outcome(store: Store, log: str, ticket: Ticket) -> Record | None:
     """The TurnFailed or TurnEnded that settles a ticket, if it is in the log."""
+    if ticket.steers and (joined := await store.find(log, ev.joined_key(ticket.turn))):
+        host = cast(ev.TurnJoined, joined.event)
+        ticket = Ticket(host.turn, ticket.message_id, host.epoch)
     # In this order, or a failure and the closing of its turn might both slip in between.
     ended = await store.find(log, ev.end_key(ticket.turn))
     return await store.find(log, ev.failure_key(ticket.turn, ticket.epoch)) or ended
@@ -187,53 +191,52 @@ async def _parked(engine: Engine, seat: Seat) -> Parked | None:
     if not (seat.runner.parked if seat.runner else log and log.status == "waiting"):
         return None
     thread = await peek(engine, seat.log)
-    turn = thread.turn
-    return (
-        Parked(turn.id, turn.usage, turn.pending()) if turn and thread.status == "waiting" else None
-    )
+    turn, due_ms = thread.turn, thread.expires_ms()
+    if turn is None or thread.status != "waiting" or (due_ms and due_ms <= now_ms()):
+        return None
+    return Parked(turn.id, turn.usage, turn.pending())
 
 
 async def watch(
     engine: Engine, seat: Seat, ticket: Ticket, *, live: bool
-) -> AsyncGenerator[Outcome | Piece]:
+) -> AsyncGenerator[Outcome | Piece | Nested]:
     """Run a turn, or follow it elsewhere. The last item is its outcome.
 
-    With `live`, the records since its message come first, with the reply's pieces between them. A
-    slow reader costs no memory: it keeps a place in the log and one in the draft.
+    With `live`, the records since its message come first, with the reply's pieces between them.
     """
-    store, log = engine.store, seat.log.id
-    waiter, over = Waiter(ticket.turn, live), False
-    position, mark, shown, nudged = ticket.turn, 0, 0, False
+    store, log, loop = engine.store, seat.log.id, asyncio.get_running_loop()
+    waiter, over, nudged = Waiter(ticket.turn, live), False, False
+    tail = Tail(store, seat.log, ticket.turn, lambda: wake(loop, waiter.changed))
+
+    def settles(event: Event) -> bool:
+        nonlocal ticket
+        if isinstance(event, ev.TurnJoined) and event.message == ticket.turn:
+            ticket = Ticket(event.turn, ticket.message_id, event.epoch)
+        return event.key() in (ev.end_key(ticket.turn), ev.failure_key(ticket.turn, ticket.epoch))
+
     seat.join(waiter)
     try:
         while True:
             waiter.changed.clear()
-            runner = seat.runner
-            if not (live and runner and runner.committed == position and not runner.parked):
+            runner, last = seat.runner, None
+            if not (live and runner and runner.committed == tail.position and not runner.parked):
                 # In this order, as a later turn may be the one that is parked.
                 parked = await _parked(engine, seat)
-                last: Outcome | None = await outcome(store, log, ticket) or parked
+                last = await outcome(store, log, ticket) or parked
                 if live:
-                    async with contextlib.aclosing(store.scan(log, position)) as records:
+                    async with contextlib.aclosing(tail.records(settles)) as records:
                         async for record in records:
-                            if _settles(record.event, ticket):
-                                last = record
-                                break
-                            position = record.seq
-                            if isinstance(event := record.event, ev.ModelCalled) and not event.call:
-                                mark, shown = record.seq, 0
                             yield record
-                if last:
-                    over = True
-                    if not nudged and seat.log.due_ms:
-                        await engine.start(seat)  # for follow-up work that a crash cut short
-                    yield last
-                    return
-            if live and runner and runner.flight and runner.flight.position == mark:
-                pieces = runner.flight.draft.pieces
-                while shown < len(pieces):
-                    shown += 1
-                    yield Piece(*pieces[shown - 1])
+            if live:
+                async with contextlib.aclosing(tail.live(seat)) as items:
+                    async for item in items:
+                        yield item
+            if last := tail.last or last:
+                over = True
+                if not nudged and seat.log.due_ms:
+                    await engine.start(seat)  # for follow-up work that a crash cut short
+                yield last
+                return
             if waiter.error:
                 raise waiter.error
             if seat.task is None or not nudged:
@@ -241,13 +244,10 @@ async def watch(
                 nudged = True
             await waiter.changed.wait()
     finally:
+        tail.close()
         seat.leave(waiter)
         if not (engine.serving or seat.waiters):
             await _let_go(engine, seat, over)
-
-
-def _settles(event: Event, ticket: Ticket) -> bool:
-    return event.key() in (ev.end_key(ticket.turn), ev.failure_key(ticket.turn, ticket.epoch))
 
 
 async def _let_go(engine: Engine, seat: Seat, over: bool) -> None:

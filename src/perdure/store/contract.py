@@ -76,6 +76,15 @@ class Store(Logs, ABC):
         """
 
     @abstractmethod
+    async def copy_log(
+        self, source: LogInfo, through: int, name: str, events: Sequence[Event]
+    ) -> LogInfo:
+        """In one transaction, make a log of a prefix of another and then `events`.
+
+        Each copy derives from its original. Raises KeyTaken if the name is in use.
+        """
+
+    @abstractmethod
     async def head(self, log: str) -> int: ...
 
     @abstractmethod
@@ -92,7 +101,10 @@ class Store(Logs, ABC):
     async def owed(
         self, agent: str | None, by_ms: int, *, owner: str | None = None
     ) -> list[LogInfo]:
-        """Logs with work due by then, longest overdue first, found without a scan."""
+        """Logs with work due by then, longest overdue first, found without a scan.
+
+        Those with a parent are left out.
+        """
 
     @abstractmethod
     async def acquire(self, log: str) -> Lease | None:

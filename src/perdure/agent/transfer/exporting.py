@@ -11,6 +11,7 @@ from perdure.core.log import THREAD, LogInfo
 from perdure.core.request import File
 from perdure.errors import StoreError
 from perdure.models.attachments import sniff
+from perdure.runtime.folds import read_thread
 from perdure.store.contract import Store
 
 Json = dict[str, Any]
@@ -22,8 +23,10 @@ async def export_rows(store: Store, user: str, thread: str | None) -> AsyncGener
     else:
         logs = [await find_thread(store, user, checked_id(thread, "thread"))]
     for log in sorted(logs, key=lambda log: (log.created_ms, log.name)):
+        state = await read_thread(store, log.id)
         async for said in transcript(store, log):
-            yield await _row(store, log, said)
+            if not state.is_superseded(said.seq):
+                yield await _row(store, log, said)
 
 
 async def _row(store: Store, log: LogInfo, said: Said) -> Json:

@@ -20,8 +20,9 @@ from perdure.agent.history import NO_ID, given_id, transcript
 from perdure.agent.transfer.reading import Exchange, Incoming, bad_line
 from perdure.agent.transfer.rows import Row
 from perdure.core import events as ev
-from perdure.core.log import THREAD, HeadMoved, LogInfo
+from perdure.core.log import THREAD, HeadMoved
 from perdure.errors import InputError
+from perdure.runtime.folds import read_thread
 from perdure.runtime.workers import in_thread
 from perdure.store.contract import Store
 
@@ -86,20 +87,12 @@ async def _plan(store: Store, user: str, thread: Incoming) -> _Plan:
                 f"Thread {log.name!r} belongs to the agent {log.agent!r}, not {thread.agent!r}. "
                 "Import it under that agent's name, or under another thread id."
             )
-        if await _has_open_turn(store, log):
+        if (await read_thread(store, log.id)).unfinished():
             raise InputError(
                 f"Thread {log.name!r} has an unfinished turn or a queued message, so history "
                 "cannot be added to it. Resume or cancel that turn, then import again."
             )
     return _Plan(log.head if log else 0, rows)
-
-
-async def _has_open_turn(store: Store, log: LogInfo) -> bool:
-    unfinished = 0
-    async for record in store.scan(log.id):
-        unfinished += isinstance(record.event, ev.MessageReceived)
-        unfinished -= isinstance(record.event, ev.TurnEnded)
-    return unfinished > 0
 
 
 def _hash(*parts: object) -> str:

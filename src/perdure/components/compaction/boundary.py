@@ -1,6 +1,6 @@
 """Where to cut. A reply and its tool results always stay or go together."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from perdure.core.request import Entry
@@ -11,7 +11,7 @@ class Span(NamedTuple):
 
     entries: Sequence[Entry]  # all that comes before the cut
     dropped: Sequence[Entry]  # those of them that do not stay word for word
-    turn: int
+    own: Collection[int]  # the open turn's messages
     keep_from: int
 
     @property
@@ -32,25 +32,27 @@ def tokens(entries: Sequence[Entry]) -> int:
     return sum(entry.tokens() for entry in entries)
 
 
-def stays(entry: Entry, turn: int) -> bool:
-    return entry.id == turn or entry.stay == "pinned"
+def stays(entry: Entry, own: Collection[int]) -> bool:
+    return entry.id in own or entry.stay == "pinned"
 
 
-def choose_span(entries: Sequence[Entry], turn: int, keep_tokens: int, most_tokens: int) -> Span:
+def choose_span(
+    entries: Sequence[Entry], own: Collection[int], keep_tokens: int, most_tokens: int
+) -> Span:
     """Keep the newest entries up to `keep_tokens`, or the newest exchange up to `most_tokens`."""
     # What stays costs the same on either side of the cut.
-    start, kept = len(entries), tokens([entry for entry in entries if stays(entry, turn)])
+    start, kept = len(entries), tokens([entry for entry in entries if stays(entry, own)])
     for index in range(len(entries) - 1, -1, -1):
         entry = entries[index]
-        kept += 0 if stays(entry, turn) else entry.tokens()
+        kept += 0 if stays(entry, own) else entry.tokens()
         if entry.role == "tool":
             continue
         if entry.kind == "summary":
             break
         allowed = most_tokens if start == len(entries) else min(keep_tokens, most_tokens)
-        if kept > allowed and not stays(entry, turn):
+        if kept > allowed and not stays(entry, own):
             break
         start = index
     before = entries[:start]
-    dropped = [entry for entry in before if not stays(entry, turn)]
-    return Span(before, dropped, turn, entries[start].id if start < len(entries) else 0)
+    dropped = [entry for entry in before if not stays(entry, own)]
+    return Span(before, dropped, own, entries[start].id if start < len(entries) else 0)

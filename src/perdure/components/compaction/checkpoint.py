@@ -64,7 +64,7 @@ class Checkpoint:
         going = {entry.id for entry in span.dropped}
         last = max(abs(entry.id) for entry in span.dropped if entry.kind != "summary")
         handles = prompts.HANDLES.format(last=last, tool=RECALL) if settings.recall else ""
-        pinned = tuple(entry.id for entry in span.entries if entry.id == span.turn)
+        pinned = tuple(entry.id for entry in span.entries if entry.id in span.own)
         cut = ev.PrefixCut(
             reason, span.keep_from, pinned, summary.text, prompts.LABEL.format(handles)
         )
@@ -110,7 +110,7 @@ class Checkpoint:
         ]
         whole = {entry.id: entry for entry in await asyncio.gather(*map(original, stubs))}
         for entry in entries:
-            if stays(entry, self.span.turn):  # it is only context
+            if stays(entry, self.span.own):  # it is only context
                 text = clip(entry.text, CONTEXT_CHARS, length=entry.length)
                 whole[entry.id] = replace(entry, text=text, files=())
         return [whole.get(entry.id, entry) for entry in entries]

@@ -29,11 +29,12 @@ from perdure.components.compaction.room import Room, request_size
 from perdure.components.compaction.settings import CompactionSettings
 from perdure.components.compaction.summary import PASSING, NoSummary
 from perdure.core import events as ev
-from perdure.core.component import CHORE, Component, Effect, Moment, Runtime, Tool, Work
+from perdure.core.component import CHORE, Component, Effect, Moment, Runtime, Work
 from perdure.core.event import ContentErased, Event, Record
 from perdure.core.machine import fail
 from perdure.core.request import Entry, ModelInfo
 from perdure.core.thread import Thread, Turn
+from perdure.core.tool import Tool
 from perdure.core.view import View
 from perdure.errors import ConfigError
 from perdure.models.model import as_models
@@ -98,6 +99,8 @@ class Compaction(CompactionSettings, Component[_State]):
             state.refused_at_tokens = thread.view.tokens
         elif type(event) is ContentErased:
             state.tries += 1  # a recorded answer may be gone
+        elif type(event) is ev.Forked:
+            state.requests, state.tries = [], state.tries + 1
         elif type(event) is CompactionRequested:
             state.requests.append(event)
         elif type(event) is CompactionFinished:
@@ -117,10 +120,10 @@ class Compaction(CompactionSettings, Component[_State]):
         view, turn, model = moment.thread.view, moment.turn, moment.usable_models()[0]
         if work := trimming.clip_results(view, self, moment.limits.max_inline_chars):
             return work
-        if view.accepted < turn.id:
-            finished = [e for e in _finished(view, turn.id) if e.kind == "message"]
+        if view.accepted < turn.started:
+            finished = [e for e in _finished(view, turn) if e.kind == "message"]
             pruned = trimming.prune(finished) if self.prune_every_turn else []
-            if work := pruned or trimming.clip_history(view, turn.id, self):
+            if work := pruned or trimming.clip_history(finished, self):
                 return work
         size, share = request_size(view, model), self.stub_target if state.started else 1
         if size + model.reserve <= share * self.threshold * (model.window or 0):
@@ -132,10 +135,10 @@ class Compaction(CompactionSettings, Component[_State]):
         recall = 0 if state.has_left_out else sum(tool.spec.tokens() for tool in self.tools)
         if (room := Room.of(view, model, self, recall)).limit <= 0:
             return ()  # no history is small enough; the core names what is too large
-        span = room.span(view, turn.id, self.keep, state.started or view.entry_tokens)
+        span = room.span(view, turn.messages, self.keep, state.started or view.entry_tokens)
         if not state.started:
             going = [entry for entry in span.dropped if entry.id < view.accepted]
-            light = trimming.prune(_finished(view, turn.id), going)
+            light = trimming.prune(_finished(view, turn), going)
             if light := light + trimming.stub_results(span, view.accepted, self):
                 # Any edit costs the cache, so it must save enough, or come with a summary.
                 saved = trimming.saving(view, light)
@@ -154,14 +157,14 @@ class Compaction(CompactionSettings, Component[_State]):
 
     def _on_demand(self, state: _State, moment: Moment, key: str) -> Work:
         asked, thread = state.requests[0], moment.thread
-        view, turn = thread.view, thread.turn.id if thread.turn else 0
+        view, turn = thread.view, thread.turn
         if not self.enabled:
             return [CompactionFinished(asked.id, "disabled")]
         if pruned := trimming.prune([e for e in _finished(view, turn) if e.kind == "message"]):
             return pruned
         model = (moment.usable_models() or moment.models)[0]
         keep = int(self.keep * min(view.entry_tokens, self.threshold * (model.window or 0)))
-        span = choose_span(view.entries, turn, keep, sys.maxsize)
+        span = choose_span(view.entries, turn.messages if turn else (), keep, sys.maxsize)
         if not span.new:
             return [CompactionFinished(asked.id, "nothing_to_compact")]
         density = max(1, view.size(model.id) / max(1, view.tokens))
@@ -169,9 +172,9 @@ class Compaction(CompactionSettings, Component[_State]):
         return [Effect(key, partial(_cut_on_demand, checkpoint, asked.id))]
 
 
-def _finished(view: View, turn: int) -> list[Entry]:
+def _finished(view: View, turn: Turn | None) -> list[Entry]:
     """The entries of turns that have ended. With no open turn, all of them."""
-    return [entry for entry in view.entries if entry.id < turn or not turn]
+    return [entry for entry in view.entries if not turn or turn.is_past(entry.id)]
 
 
 async def _cut(checkpoint: Checkpoint, turn: Turn, fits: bool, runtime: Runtime) -> Sequence[Event]:

@@ -8,12 +8,13 @@ from msgspec.structs import replace
 from perdure.components.citing import byline
 from perdure.components.compaction.prompts import RECALL_DESCRIPTION
 from perdure.core import events as ev
-from perdure.core.component import Found, OwnTool, Place, Runtime
+from perdure.core.component import Moment, Runtime
 from perdure.core.event import Record, Source, Words
 from perdure.core.log import THREAD, Match, spell_out
 from perdure.core.request import RECALL
 from perdure.core.text import excerpt, start_of
 from perdure.core.thread import Thread
+from perdure.core.tool import Found, OwnTool, Place
 from perdure.errors import StoreError
 
 MAX_HITS = 8
@@ -33,8 +34,9 @@ def recall_tool(max_chars: int) -> OwnTool:
 
 
 async def _recall(
-    max_chars: int, runtime: Runtime, thread: Thread, place: Place, arguments: Arguments
+    max_chars: int, runtime: Runtime, moment: Moment, place: Place, arguments: Arguments
 ) -> Found:
+    thread = moment.thread
     # An eighth of the window at most, so that reading a page does not push it out again.
     tokens = max(MIN_HIT_CHARS, (runtime.models("")[0].window or 0) // 8)
     room = max(MIN_HIT_CHARS, min(max_chars, 4 * tokens) - FRAME_CHARS)
@@ -48,15 +50,19 @@ async def _recall(
     matches = await runtime.logs.search(
         THREAD, log.owner, arguments.query, log=log.id, limit=2 * MAX_HITS
     )
-    # What the model can see anyway comes last, and a message that still waits is not yet its own.
+    # What the model can see anyway comes last.
     seen = {entry.id for entry in thread.view.entries if not (entry.length or entry.files)}
-    waiting = {message.seq for message in thread.inbox}
-    hits = [match for match in matches if match.record.seq not in waiting]
+    hits = [match for match in matches if _is_own(thread, match.record.seq)]
     hits.sort(key=lambda match: match.record.seq in seen)
     if not (hits := hits[: min(MAX_HITS, room // MIN_HIT_CHARS)]):
         return Found("Nothing in this conversation matches. Try other words.")
     lines = [_hit(match, arguments.query, room // len(hits)) for match in hits]
     return Found("\n\n".join(lines), tuple(Source(m.record.seq, m.record.seq) for m in hits))
+
+
+def _is_own(thread: Thread, seq: int) -> bool:
+    """A message that still waits is not yet the model's to read, and a superseded one no longer."""
+    return not (thread.is_superseded(seq) or any(message.seq == seq for message in thread.inbox))
 
 
 def _hit(match: Match, query: str, room: int) -> str:
@@ -72,8 +78,9 @@ async def _read(
     records = (
         await runtime.logs.read(runtime.log.id, handle - 1, limit=LOOK_AHEAD) if inside else []
     )
-    waiting = {message.seq for message in thread.inbox}
-    entries = [(r, words) for r in records if r.seq not in waiting and (words := _words(r, handle))]
+    entries = [
+        (r, words) for r in records if _is_own(thread, r.seq) and (words := _words(r, handle))
+    ]
     if not entries:
         return Found(f"No entry has the handle {handle}. Search with a query.", error=True)
     (record, words), *later = entries

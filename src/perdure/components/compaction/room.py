@@ -1,7 +1,7 @@
 """How much history a request has room for, and what to do about one that does not fit."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from perdure.components.compaction import trimming
@@ -47,19 +47,19 @@ class Room(NamedTuple):
             max(1, settings.min_span * window / density),
         )
 
-    def span(self, view: View, turn: int, keep: float, history: int) -> Span:
+    def span(self, view: View, own: Collection[int], keep: float, history: int) -> Span:
         """What to take out. It never holds results that the model has yet to read."""
         old = tokens([entry for entry in view.entries if entry.kind == "summary"])
         most = self.limit - self.checkpoint
         kept = min(most, int(keep * (min(history, self.target) - old)))
-        return choose_span(view.entries, turn, kept, sys.maxsize if _unread(view) else most)
+        return choose_span(view.entries, own, kept, sys.maxsize if _unread(view) else most)
 
     def squeeze(
         self, view: View, span: Span, settings: CompactionSettings
     ) -> Sequence[Event] | Span:
         """For a request that does not fit: clips to make, or else a span to cut."""
         entries, unread = view.entries, _unread(view)
-        staying = [entry for entry in entries if stays(entry, span.turn)]
+        staying = [entry for entry in entries if stays(entry, span.own)]
         if tokens(staying) > self.limit and (clips := self._clip_all(staying, settings)):
             return clips
         if tokens(span.new) >= self.least or (span.new and not unread):
@@ -73,7 +73,7 @@ class Room(NamedTuple):
                 return clips
         if clips := trimming.clip_to_fit(entries, self.limit, settings, MIN_CLIP_CHARS):
             return clips
-        whole = span if span.new else choose_span(entries, span.turn, 0, 0)
+        whole = span if span.new else choose_span(entries, span.own, 0, 0)
         return whole if whole.new else ()
 
     def _clip_all(self, entries: Sequence[Entry], settings: CompactionSettings) -> list[Event]:

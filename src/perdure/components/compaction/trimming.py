@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from perdure.components.compaction.boundary import Span, stays, tokens
+from perdure.components.compaction.boundary import Span, tokens
 from perdure.components.compaction.settings import MIN_CLIP_CHARS, CompactionSettings
 from perdure.core import events as ev
 from perdure.core.event import Event, Record
@@ -36,10 +36,9 @@ def clip_results(view: View, settings: CompactionSettings, inline_chars: int) ->
     return _clip(results[::-1], limit, reason, settings)
 
 
-def clip_history(view: View, turn: int, settings: CompactionSettings) -> list[Event]:
+def clip_history(past: Sequence[Entry], settings: CompactionSettings) -> list[Event]:
     """At a turn's start, hold what earlier turns and imports left to the limits."""
-    past = [entry for entry in view.entries if entry.id < turn and entry.kind == "message"]
-    messages = [entry for entry in past if entry.role != "tool" and not stays(entry, turn)]
+    messages = [entry for entry in past if entry.role != "tool" and entry.stay != "pinned"]
     results = [entry for entry in past if entry.role == "tool"]
     return [
         *_clip(messages, settings.max_message_chars, "long message", settings),

@@ -150,8 +150,9 @@ class Judge:
         if old and proposal.action == "withdraw":
             if old.status == "questioned" and self._review:
                 raise Refused("duplicate")
-            named = _terms(old.wording.text) & _terms(message.text)
-            if self._evidence.untrusted and not named:
+            terms, evidence = _terms(old.wording.text), self._evidence
+            prompted = evidence.untrusted or terms & _terms(evidence.replies)
+            if prompted and not terms & _terms(message.text):  # it may be somebody else's wish
                 raise Refused("not_the_users_words")
             self._retire(old, receipt)
             return old.id

@@ -283,7 +283,7 @@ async def read_book(logs: Logs, owner: str) -> Book:
     return await _book(logs, log) if log else Book("", owner)
 
 
-async def open_book(logs: Logs, owner: str, beside: str | None = None) -> Book:
+async def open_book(logs: Logs, owner: str, beside: str = "") -> Book:
     """A book that can be changed. Work for a thread names that thread's log as `beside`."""
     return await _book(logs, await logs.open_log(MEMORY, owner, "", beside=beside))
 

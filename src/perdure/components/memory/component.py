@@ -23,9 +23,10 @@ from perdure.components.memory.settings import MemorySettings
 from perdure.components.memory.tools import memory_tools
 from perdure.core import events as ev
 from perdure.core.attempts import OUTAGES, UNAVAILABLE
-from perdure.core.component import Component, Effect, Moment, Rest, Tool, Work
+from perdure.core.component import Component, Effect, Moment, Rest, Work
 from perdure.core.event import ContentErased, Record
 from perdure.core.thread import Thread
+from perdure.core.tool import Tool
 from perdure.models.model import as_models
 
 MAX_TRIES = 3  # at a message that the extractor itself cannot deal with
@@ -47,10 +48,10 @@ class _Told(Struct):
 
 class _Cursor(Struct):
     unread: list[int] = field(default_factory=list)  # messages whose turns have stopped
-    noted: int = 0  # the newest turn that has stopped
+    open: list[int] = field(default_factory=list)  # messages whose turn is under way
     off_until: int = 0  # the last position at which the thread ran without memory
     off: bool = False
-    reading: int = 0  # `through` of the pass under way
+    reading: tuple[int, ...] = ()  # in the pass under way
     passes: int = 0
     failures: int = 0  # in a row
     rest: Rest | None = None
@@ -105,10 +106,9 @@ class Memory(MemorySettings, Component[_State]):
             return ()
         # After a failure, one at a time: a message that cannot be read must not take others along.
         batch = cursor.unread[: 1 if cursor.failures else self.max_messages]
-        through = cursor.reading or batch[-1]
-        messages = [seq for seq in cursor.unread if seq <= through]
+        messages = cursor.reading or tuple(batch)
         extraction = Extraction(self, messages, cursor.off_until, cursor.passes)
-        marks = () if cursor.reading else (ExtractionStarted(through),)
+        marks = () if cursor.reading else (ExtractionStarted(messages),)
         return [Effect("memory:extract", extraction.run, marks, rest=cursor.rest)]
 
 
@@ -127,7 +127,9 @@ def _fold_told(told: _Told, record: Record, thread: Thread) -> None:
     elif type(event) is ev.ModelCalled and not event.call:
         if told.last is None or told.last.turn != event.turn:  # Memory was not mounted
             told.void_at = record.seq
-    elif isinstance(event, ev.PrefixCut | ev.EntriesRemoved | ContentErased):
+    elif isinstance(
+        event, ev.PrefixCut | ev.EntriesRemoved | ev.Rewound | ev.Forked | ContentErased
+    ):
         left = [note for note in told.notes if thread.view.index(note) is not None]
         if type(event) is not ev.EntriesRemoved or (left != told.notes and event.reason != MEMORY):
             told.void_at = record.seq
@@ -143,18 +145,24 @@ def _fold_cursor(cursor: _Cursor, last: MemoriesDelivered | None, record: Record
     elif isinstance(event, ev.TurnEnded | ev.TurnFailed):
         if cursor.off:
             cursor.off_until = record.seq
-        elif event.turn > cursor.noted:
-            cursor.unread.append(event.turn)
-        cursor.noted, cursor.rest = max(cursor.noted, event.turn), None
+        else:
+            cursor.unread += cursor.open
+        cursor.open, cursor.rest = [], None
+    elif type(event) is ev.TurnStarted:
+        cursor.open = [event.turn]
+    elif type(event) is ev.TurnJoined:
+        cursor.open.append(event.message)
+    elif type(event) is ev.Forked:  # its source mines what was said there
+        cursor.unread, cursor.reading, cursor.passes = [], (), cursor.passes + 1
     elif type(event) is ContentErased:
         cursor.passes += 1  # a recorded answer may be gone
     elif type(event) is ExtractionStarted:
-        cursor.reading = event.through
+        cursor.reading = event.messages
     elif type(event) is ExtractionFinished:
-        cursor.reading, cursor.passes = 0, cursor.passes + 1
+        cursor.reading, cursor.passes = (), cursor.passes + 1
         cursor.failures += bool(event.cause) and event.cause not in _PASSING
         cursor.rest = Rest(record.seq, record.at_ms + REST_MS * min(2**cursor.rests - 1, MAX_RESTS))
         cursor.rests = min(cursor.rests + 1, 16)
         if not event.cause or cursor.failures >= MAX_TRIES:
-            cursor.unread = [seq for seq in cursor.unread if seq > event.through]
+            cursor.unread = [seq for seq in cursor.unread if seq not in event.messages]
             cursor.failures, cursor.rests, cursor.rest = 0, 0, None

@@ -78,7 +78,7 @@ class Delivery:
         events = self._set_block(book, block) if afresh else []
         if noted:
             text, sources = _render(prompts.NOTE, book, noted, told)
-            before = turn.id if view.accepted < turn.id else 0
+            before = turn.id if view.accepted < turn.started else 0
             events.append(ev.NoteAdded(MEMORY, before, text, "transient", sources=sources))
         shown = tuple(Shown(item.id, item.wording.seq) for item in (*block, *noted))
         return [*events, MemoriesDelivered(turn.id, self.as_of, book.head, shown, afresh)]

@@ -134,7 +134,7 @@ class MemoriesDelivered(Event, frozen=True):
 class ExtractionStarted(Event, frozen=True):
     """Fixes which messages a pass reads, so that a rerun finds its recorded answers."""
 
-    through: int
+    messages: tuple[int, ...]
 
 
 @stored("ExtractionFinished", ignorable=True)
@@ -144,7 +144,7 @@ class ExtractionFinished(Event, frozen=True):
     `changed` lists ids, and `refused` the cause of each refusal.
     """
 
-    through: int
+    messages: tuple[int, ...]
     cause: str = ""
     changed: tuple[str, ...] = ()
     refused: tuple[str, ...] = ()

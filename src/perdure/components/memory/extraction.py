@@ -59,7 +59,7 @@ class Extraction:
     """One pass over `messages`, which are positions. Context starts past `since`."""
 
     settings: MemorySettings
-    messages: Sequence[int]
+    messages: tuple[int, ...]
     since: int
     number: int
     usage: Usage = Usage()  # noqa: RUF009  (it is frozen)
@@ -77,7 +77,7 @@ class Extraction:
             cause = failure.args[0]
         changed = tuple(id for id, _ in verdicts if id)
         refused = tuple(why for _, why in verdicts if why)
-        return [ExtractionFinished(self.messages[-1], cause, changed, refused, self.usage)]
+        return [ExtractionFinished(self.messages, cause, changed, refused, self.usage)]
 
     async def _mine(
         self, runtime: Runtime, part: Sequence[Said], index: int
@@ -182,9 +182,9 @@ class Extraction:
 
 
 def spoken(record: Record) -> Said | None:
-    """What a person typed, or the assistant said. Tool results, notes and files are neither."""
+    """What a person typed, or the assistant said. A result, a note or a task is neither."""
     event = record.event
-    if isinstance(event, ev.MessageReceived):
+    if isinstance(event, ev.MessageReceived) and event.allowance is None:
         return Said(record.seq, event.id, record.at_ms, event.text)
     if isinstance(event, ev.ModelReplied) and not event.call and event.text.strip():
         return Said(record.seq, "", record.at_ms, event.text, "assistant")

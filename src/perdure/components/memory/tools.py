@@ -13,11 +13,11 @@ from perdure.components.memory.delivery import as_text
 from perdure.components.memory.events import MEMORY, MemoryKind, RanWithoutMemory
 from perdure.components.memory.extraction import spoken
 from perdure.components.memory.settings import MemorySettings
-from perdure.core.component import Found, OwnTool, Place, Runtime
+from perdure.core.component import Moment, Runtime
 from perdure.core.event import Source
 from perdure.core.log import THREAD
 from perdure.core.text import excerpt
-from perdure.core.thread import Thread
+from perdure.core.tool import Found, OwnTool, Place
 
 MAX_MEMORIES = 8
 MAX_PASSAGES = 5
@@ -63,7 +63,7 @@ def memory_tools(settings: MemorySettings) -> list[OwnTool]:
     ]
 
 
-async def _search(runtime: Runtime, thread: Thread, place: Place, arguments: _Search) -> Found:
+async def _search(runtime: Runtime, moment: Moment, place: Place, arguments: _Search) -> Found:
     logs, own, query = runtime.logs, runtime.log, arguments.query
     book = await read_book(logs, own.owner)
     if not book.on:
@@ -88,11 +88,11 @@ async def _search(runtime: Runtime, thread: Thread, place: Place, arguments: _Se
 async def _change(
     settings: MemorySettings,
     runtime: Runtime,
-    thread: Thread,
+    moment: Moment,
     place: Place,
     arguments: _Save | _Forget,
 ) -> Found:
-    entries = thread.view.entries
+    thread, entries = moment.thread, moment.thread.view.entries
     reason = "The user asked for it."
     if isinstance(arguments, _Forget):
         proposal = Proposal(arguments.quote, "withdraw", arguments.id, reason=reason)
@@ -107,7 +107,7 @@ async def _change(
             reason,
         )
     said: list[Said] = []
-    for seq in [thread.open_turn().id]:
+    for seq in moment.turn.messages:
         records = await runtime.logs.read(runtime.log.id, seq - 1, limit=1)
         said += filter(None, map(spoken, records))
     replies = "\n".join(entry.text for entry in entries if entry.role == "assistant")

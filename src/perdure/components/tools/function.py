@@ -8,19 +8,23 @@ import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar, get_args, overload
+from typing import Any, TypedDict, TypeVar, Unpack, get_args, overload
 
+from msgspec.structs import replace
+
+from perdure.components.tools.gates import as_rule
 from perdure.components.tools.results import Result, ToolError, render
 from perdure.components.tools.signature import Signature, layers
 from perdure.components.tools.slots import Slots
-from perdure.core.component import OnCrash
 from perdure.core.request import ToolSpec
 from perdure.core.text import clean
+from perdure.core.tool import Approval, OnCrash, Traits
 from perdure.errors import ConfigError
 from perdure.runtime.workers import in_thread
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_PLAIN = Traits()
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_-]{0,63}")
 
 # A sync call outlives an orderly stop. Its rerun in this process waits here, by idempotency key.
@@ -31,50 +35,63 @@ _RUNNING: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDi
 class _Options:
     name: str | None = None
     description: str | None = None
-    on_crash: OnCrash = "rerun"
     timeout_s: float | None = None
     slots: Slots | None = None
-    transient: bool = False
+    traits: Traits = _PLAIN
+
+
+class ToolOptions(TypedDict, total=False):
+    name: str | None
+    description: str | None
+    on_crash: OnCrash | None
+    approval: Approval | Callable[..., Any]
+    approval_timeout: float | None
+    timeout: float | None
+    concurrency: int | None
+    transient: bool
+    read_only: bool
 
 
 @overload
-def tool(function: F, /) -> F: ...
+def tool(function: F, /, **options: Unpack[ToolOptions]) -> F: ...
 @overload
-def tool(
-    *,
-    name: str | None = None,
-    description: str | None = None,
-    on_crash: OnCrash = "rerun",
-    timeout: float | None = None,
-    concurrency: int | None = None,
-    transient: bool = False,
-) -> Callable[[F], F]: ...
+def tool(**options: Unpack[ToolOptions]) -> Callable[[F], F]: ...
 def tool(
     function: Callable[..., Any] | None = None,
     /,
     *,
     name: str | None = None,
     description: str | None = None,
-    on_crash: OnCrash = "rerun",
+    on_crash: OnCrash | None = None,
+    approval: Approval | Callable[..., Any] = False,
+    approval_timeout: float | None = None,
     timeout: float | None = None,
     concurrency: int | None = None,
     transient: bool = False,
+    read_only: bool = False,
 ) -> Any:
     """Set a tool's options. The result can still be called as the function was.
 
     `on_crash` is what happens to a call that was started and whose result was never recorded:
-    "rerun" runs it again with the same idempotency key, and "report" tells the model that the
-    outcome is unknown. `timeout` is in seconds. `concurrency` limits calls in the whole process.
-    The calls of a `transient` tool leave the model's view at the next compaction, unsummarised.
+    "rerun" runs it again with the same idempotency key, "report" tells the model that the outcome
+    is unknown, and "ask" waits for a person. The default is "ask" after an approval, else "rerun".
+    `approval` is True, "operator", or a function of the arguments that returns one of those or
+    False. Both time-outs are in seconds. `concurrency` limits calls in the whole process. The
+    calls of a `transient` tool leave the model's view at the next compaction, unsummarised. A
+    `read_only` tool is given to `Delegate.explore()`.
     """
     if function is not None and not callable(function):
         raise ConfigError(f"@tool takes keywords only, as in @tool(name={function!r}).")
-    if on_crash not in get_args(OnCrash):
+    if on_crash not in (None, *get_args(OnCrash)):
         raise ConfigError(f"on_crash is {on_crash!r}. Choose one of {get_args(OnCrash)}.")
-    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
-        raise ConfigError(f"A tool's timeout is {timeout!r}. Give a number of seconds above 0.")
+    for setting, seconds in (("timeout", timeout), ("approval_timeout", approval_timeout)):
+        if seconds is not None and not (isinstance(seconds, int | float) and 0 < seconds < 1e12):
+            raise ConfigError(
+                f"A tool's {setting} is {seconds!r}. Give a number of seconds above 0."
+            )
     if concurrency is not None and not (isinstance(concurrency, int) and concurrency > 0):
         raise ConfigError(f"A tool's concurrency is {concurrency!r}. Give a number from 1 up.")
+    traits = Traits(on_crash, approval, approval_timeout, bool(read_only), bool(transient))
 
     def decorate(plain: Callable[..., Any]) -> Callable[..., Any]:
         # A wrapper, so that one function can be two tools and a bound method can be one at all.
@@ -87,10 +104,18 @@ def tool(
         wrapper: Any = functools.wraps(plain)(awaiting if _is_async(plain) else blocking)
         slots = Slots(concurrency) if concurrency else None
         named = name or _name_of(plain)
-        wrapper._perdure = _Options(named, description, on_crash, timeout, slots, bool(transient))
+        wrapper._perdure = _Options(named, description, timeout, slots, traits)
         return wrapper  # type: ignore[no-any-return]
 
     return decorate if function is None else decorate(function)
+
+
+def ask_user(question: str) -> str:
+    """Ask the user something that you need to know in order to go on, and wait for the answer."""
+    raise ConfigError("ask_user is answered by a person. Give it to an agent as a tool.")
+
+
+vars(ask_user)["_perdure"] = _Options(traits=Traits(question=True))
 
 
 class FunctionTool:
@@ -109,10 +134,10 @@ class FunctionTool:
         self.signature = Signature(function, name)
         description = clean(options.description or self.signature.description)
         self.spec = ToolSpec(name, description, self.signature.parameters)
-        self.on_crash = options.on_crash
+        rule = as_rule(options.traits.approval, self.signature.names)
+        self.traits = replace(options.traits, approval=rule)
         self.timeout_s = options.timeout_s
         self.slots = options.slots
-        self.transient = options.transient
         self._function = function
         self._is_async = _is_async(function)
 

@@ -1,11 +1,14 @@
 """From whatever a tool returns or raises to text for the model."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from perdure.core.component import Runtime
+from perdure.core.request import File
 from perdure.core.text import clean, clean_json
-from perdure.models.attachments import Attachment, sniff
+from perdure.models.attachments import Attachment, prepare, sniff
 from perdure.models.providers import IMAGES
+from perdure.runtime.workers import in_thread
 
 
 class ToolError(Exception):
@@ -77,3 +80,10 @@ def _listed(value: Any) -> Any:
     if hasattr(value, "tolist"):  # NumPy's arrays and scalars
         return value.tolist()
     raise TypeError(f"{type(value).__name__} is not a JSON type")
+
+
+async def stored_files(attachments: Sequence[Attachment], runtime: Runtime) -> tuple[File, ...]:
+    """Raises InputError for a file that cannot be used."""
+    model = runtime.models("")[0]
+    prepared = await in_thread(lambda: prepare(attachments, model))
+    return await prepared.store(runtime.logs, runtime.log.id)

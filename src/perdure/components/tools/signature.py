@@ -73,8 +73,12 @@ class Signature:
         self._model, schema = _build(name, fields, self._names)
         self.parameters = json.dumps(untitled(schema), separators=(",", ":"))
 
-    def bind(self, arguments: str, context: ToolContext | None) -> tuple[list[Any], dict[str, Any]]:
-        """Validate a call's arguments, and arrange them for the function."""
+    @property
+    def names(self) -> list[str]:
+        return list(self._names.values())
+
+    def read(self, arguments: str) -> dict[str, Any]:
+        """A call's arguments, validated, with the defaults."""
         try:
             model = self._model.model_validate_json(arguments)
         except ValueError as error:
@@ -83,7 +87,12 @@ class Signature:
         for key, default in self._defaulted.items():
             if key not in model.model_fields_set:
                 values[self._names[key]] = default  # the very object, which pydantic would copy
-        values |= dict.fromkeys(self.context_names, context)
+        return values
+
+    def arrange(
+        self, values: dict[str, Any], context: ToolContext | None
+    ) -> tuple[list[Any], dict[str, Any]]:
+        values = values | dict.fromkeys(self.context_names, context)
         return [values.pop(name) for name in self._positional], values
 
 

@@ -39,6 +39,12 @@ READER_WAIT_MS = 2000
 BLOCKED = "another program is in the middle of reading the store"
 
 _LISTED = "IN (SELECT value FROM json_each(?))"
+_WITH_CHILDREN = f"""
+    WITH RECURSIVE own AS MATERIALIZED (SELECT number, id, parent FROM logs WHERE owner = ?),
+    going AS (
+        SELECT number, id FROM own WHERE ? OR id {_LISTED}
+        UNION SELECT own.number, own.id FROM own JOIN going ON own.parent = going.id
+    ) SELECT * FROM going"""
 
 
 class Plan(NamedTuple):
@@ -60,7 +66,9 @@ def require_sources(db: Db, sources: Iterable[Source]) -> None:
 
 def plan(db: Db, erasure: Erasure) -> Plan:
     own = dict(db.execute("SELECT id, number FROM logs WHERE owner = ?", (erasure.owner,)))
-    dropped = {n: log for log, n in own.items() if erasure.everything or log in erasure.logs}
+    dropped = dict(
+        db.execute(_WITH_CHILDREN, (erasure.owner, erasure.everything, json.dumps(erasure.logs)))
+    )
     derived, blanked = _Derivations(db), defaultdict[int, dict[int, Record]](dict)
     queue = [place for number in dropped for place in derived.of_log(number)]
     roots = {

@@ -28,6 +28,7 @@ MIGRATIONS: Sequence[Sequence[str]] = (
             updated_ms INTEGER NOT NULL,
             fence INTEGER NOT NULL DEFAULT 0,
             holder TEXT,
+            parent TEXT NOT NULL DEFAULT '',
             erased_at INTEGER NOT NULL DEFAULT 0,  -- the position of its last ContentErased
             shelf INTEGER NOT NULL DEFAULT 0,  -- the one that has all its events, if any
             UNIQUE (kind, owner, name)

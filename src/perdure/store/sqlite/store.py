@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from perdure.core.event import Event, Record, Source, decode, encode
+from perdure.core.event import Event, Record, Source, decode
 from perdure.core.log import HeadMoved, KeyTaken, LogInfo, Match
 from perdure.errors import NotFound, StoreError
 from perdure.store.contract import Erasure, Lease, LeaseLost, Reach, Standing, Store, now_ms
@@ -21,6 +21,7 @@ from perdure.store.sqlite import erasure, schema
 from perdure.store.sqlite.faults import explain
 from perdure.store.sqlite.holders import Holders
 from perdure.store.sqlite.index import Index
+from perdure.store.sqlite.rows import as_rows, copy_prefix, insert
 from perdure.store.sqlite.schema import LAST_SEQ
 from perdure.store.sqlite.threads import Reader, Writer
 
@@ -28,13 +29,13 @@ T = TypeVar("T")
 Db = sqlite3.Connection
 
 _LOGS = (
-    "SELECT id, kind, owner, name, agent, status, due_ms, head, created_ms, updated_ms, holder "
-    "FROM logs WHERE owner IS NOT NULL"
+    "SELECT id, kind, owner, name, agent, status, due_ms, head, created_ms, updated_ms, parent, "
+    "holder FROM logs WHERE owner IS NOT NULL"
 )
 _EVENTS = "SELECT seq, at_ms, type, version, ignorable, control, content FROM events"
-_INSERT = (
-    "INSERT INTO events (place, at_ms, type, version, ignorable, key, control, content) "
-    "VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+_CREATE = (
+    "INSERT INTO logs (id, kind, owner, name, agent, created_ms, updated_ms, parent) "
+    "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6, ?7)"
 )
 
 
@@ -68,16 +69,22 @@ class SqliteStore(Store):
         self._index = Index(self._reader, self._writer, self._objects.get)
 
     async def open_log(
-        self, kind: str, owner: str, name: str, *, agent: str = "", beside: str | None = None
+        self,
+        kind: str,
+        owner: str,
+        name: str,
+        *,
+        agent: str = "",
+        parent: str = "",
+        beside: str = "",
     ) -> LogInfo:
         def create(db: Db) -> LogInfo:
-            if beside is not None:
-                self._row(db, beside)
+            if parent or beside:
+                self._row(db, parent or beside)
             db.execute(
-                "INSERT INTO logs (id, kind, owner, name, agent, created_ms, updated_ms) "
-                "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6) "
-                "ON CONFLICT (kind, owner, name) DO UPDATE SET agent = ?5 WHERE agent = ''",
-                (secrets.token_hex(12), kind, owner, name, agent, now_ms()),
+                f"{_CREATE} ON CONFLICT (kind, owner, name) "
+                "DO UPDATE SET agent = ?5 WHERE agent = ''",
+                (secrets.token_hex(12), kind, owner, name, agent, now_ms(), parent),
             )
             return self._logs(db, "AND kind = ? AND owner = ? AND name = ?", kind, owner, name)[0]
 
@@ -96,13 +103,14 @@ class SqliteStore(Store):
         order = "ORDER BY updated_ms DESC, number DESC LIMIT ?"
         return await self._query(where + order, *given.values(), -1 if limit is None else limit)
 
-    async def busy_logs(self, kind: str, owner: str) -> list[LogInfo]:
-        return await self._query("AND kind = ? AND owner = ? AND status != 'idle'", kind, owner)
+    async def busy_logs(self, kind: str, owner: str | None) -> list[LogInfo]:
+        clause = "AND owner = ?2 " * bool(owner) + "AND status != 'idle' AND kind = ?1"
+        return await self._query(clause, *filter(None, (kind, owner)))
 
     async def owed(
         self, agent: str | None, by_ms: int, *, owner: str | None = None
     ) -> list[LogInfo]:
-        clause = "AND due_ms <= ?2 AND owner = coalesce(?3, owner) ORDER BY due_ms"
+        clause = "AND due_ms <= ?2 AND owner = coalesce(?3, owner) AND parent = '' ORDER BY due_ms"
         return await self._query("AND agent = ?1 " * bool(agent) + clause, agent, by_ms, owner)
 
     def append(
@@ -116,37 +124,31 @@ class SqliteStore(Store):
         at_ms: int | None = None,
     ) -> Awaitable[int]:
         at = now_ms() if at_ms is None else at_ms
-        rows = [(at, e.type, e.version, int(e.ignorable), e.key(), *encode(e)) for e in events]
+        rows = as_rows(events, at)
 
         def write(db: Db) -> int:
             number, head = self._guard(db, log, lease, expected_head, standing)
-            place = number << 32 | head
-            for event, row in zip(events, rows, strict=True):
-                place += 1
-                if event.sources:
-                    erasure.require_sources(db, (s for s in event.sources if s.log))
-                try:
-                    db.execute(_INSERT, (place, *row))
-                except sqlite3.IntegrityError:
-                    raise KeyTaken(event.key()) from None
-                for source in event.sources:
-                    db.execute(
-                        "INSERT OR IGNORE INTO sources VALUES (?, ?, ?, ?)",
-                        (source.log or log, source.first, source.last, place),
-                    )
-                for digest in event.objects():
-                    db.execute("INSERT OR IGNORE INTO object_refs VALUES (?, ?)", (digest, place))
-                    claim = (digest, number << 32)
-                    db.execute("DELETE FROM object_refs WHERE digest = ? AND place = ?", claim)
-            head += len(rows)
-            db.execute(
-                "UPDATE logs SET head = ?, updated_ms = max(updated_ms, ?) WHERE number = ?",
-                (head, at, number),
-            )
+            head = insert(db, log, number << 32 | head, events, rows, at)
             self._grown.append((log, head))
             return head
 
         return self._writer.submit(write)
+
+    async def copy_log(
+        self, source: LogInfo, through: int, name: str, events: Sequence[Event]
+    ) -> LogInfo:
+        def copy(db: Db) -> LogInfo:
+            old, log, at = self._number(db, source.id), secrets.token_hex(12), now_ms()
+            try:
+                db.execute(_CREATE, (log, source.kind, source.owner, name, source.agent, at, ""))
+            except sqlite3.IntegrityError:
+                raise KeyTaken(name) from None
+            new = self._number(db, log)
+            copy_prefix(db, (old, source.id), (new, log), through)
+            insert(db, log, new << 32 | through, events, as_rows(events, at), at)
+            return self._logs(db, "AND number = ?", new)[0]
+
+        return await self._writer.submit(copy)
 
     async def read(self, log: str, after: int = 0, *, limit: int | None = None) -> list[Record]:
         def read(db: Db) -> list[Record]:

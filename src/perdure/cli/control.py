@@ -1,0 +1,134 @@
+"""Commands that decide on, stop or fork a thread. They only record, and need no agent."""
+
+import json
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar
+
+import click
+
+import perdure.agent.agent  # noqa: F401  (registers the events of every built-in component)
+from perdure.agent.access import AsyncStore
+from perdure.agent.stored import StoredThread
+from perdure.cli.options import json_option, opened, rows_of, store_option, user_option
+from perdure.cli.output import command_line, note, one_line, print_json, print_table
+from perdure.cli.signals import run_command
+from perdure.core.text import parse_json
+from perdure.errors import InputError, PerdureError
+from perdure.models.model import Model
+
+T = TypeVar("T")
+
+
+def _decision(command: Callable[..., None]) -> click.Command:
+    by = click.option("--by", metavar="NAME", help="Who decides. Default: the thread's user.")
+    kept = click.option("--decision", type=parse_json, metavar="JSON", help="Kept from the model.")
+    return click.command()(by(kept(store_option(user_option(command)))))
+
+
+@_decision
+@click.argument("thread")
+@click.argument("ask", metavar="[ID]", required=False)
+@click.option("--arguments", type=parse_json, metavar="JSON", help="Run it with these instead.")
+def approve(ask: str | None, arguments: Any, by: str | None, decision: Any, **where: Any) -> None:
+    """Let a waiting call run."""
+    _decide(lambda t: t.approve(ask, arguments=arguments, by=by, decision=decision), **where)
+
+
+@_decision
+@click.argument("thread")
+@click.argument("text")
+@click.option("--id", "ask", metavar="ID", help="Which, if several things are pending.")
+def answer(text: str, ask: str | None, by: str | None, decision: Any, **where: Any) -> None:
+    """Answer a waiting turn's question, or give it your feedback."""
+    _decide(lambda thread: thread.answer(ask, text, by=by, decision=decision), **where)
+
+
+@_decision
+@click.argument("thread")
+@click.argument("ask", metavar="[ID]", required=False)
+@click.option("--reason", default="", metavar="TEXT")
+def deny(ask: str | None, reason: str, by: str | None, decision: Any, **where: Any) -> None:
+    """Refuse what a turn is waiting on."""
+    _decide(lambda thread: thread.deny(ask, reason, by=by, decision=decision), **where)
+
+
+@click.command()
+@click.option("--all", "everyone", is_flag=True, help="Of every user.")
+@store_option
+@user_option
+@json_option
+def pending(everyone: bool, store: str | None, user: str | None, as_json: bool) -> None:
+    """List what waits for a person, across threads."""
+    found = run_command(
+        rows_of(store, lambda s: AsyncStore(s).pending(user=user, everyone=everyone))
+    )
+    if as_json:
+        for item in found:
+            print_json(item)
+    elif found:
+        rows = [
+            (
+                p.user,
+                p.thread,
+                p.id,
+                p.kind + " (operator)" * p.operator,
+                one_line(f"{p.tool} {json.dumps(p.arguments, ensure_ascii=False)}", 10_000),
+            )
+            for p in found
+        ]
+        print_table(("USER", "THREAD", "ID", "KIND", "CALL"), rows)
+    else:
+        note("Nothing is waiting.")
+
+
+@click.command()
+@click.argument("thread")
+@click.option("--message-id", metavar="ID", help="Default: the oldest unfinished turn.")
+@store_option
+@user_option
+def cancel(message_id: str | None, **where: Any) -> None:
+    """Stop a turn, with its tools and children, in whichever process it runs."""
+    stopped = _run(lambda thread: thread.cancel(message_id), **where)
+    note("Cancelled." if stopped else "There was no such turn under way.")
+
+
+@click.command()
+@click.argument("thread")
+@click.argument("new", metavar="[NEW_THREAD]", required=False)
+@click.option("--at", metavar="MESSAGE_ID", help="Copy up to the end of this message's turn.")
+@click.option("--seq", type=click.IntRange(1), metavar="N", help="Or up to this position.")
+@click.option("--model", metavar="PROVIDER:NAME", help="For the fork's turns.")
+@store_option
+@user_option
+@json_option
+def fork(
+    new: str | None, at: str | None, seq: int | None, model: str | None, as_json: bool, **where: Any
+) -> None:
+    """Copy a thread, or its start, into a new one, and print that one's id."""
+    if at is not None and seq is not None:
+        raise click.UsageError("Give --at or --seq, not both.")
+    picked = Model(model).label if model else ""
+    name = _run(lambda thread: thread._fork(at if seq is None else seq, new, picked), **where)
+    if as_json:
+        print_json({"thread": name})
+    else:
+        print(name)
+
+
+def _decide(act: Callable[[StoredThread], Awaitable[None]], **where: Any) -> None:
+    try:
+        _run(act, **where)
+    except InputError as error:  # the thread's state is at fault, not the command line
+        raise PerdureError(*error.args) from None
+    resume = command_line("resume", where["thread"], where["user"])
+    note(f"Recorded. `{resume}` goes on with the turn.")
+
+
+def _run(
+    act: Callable[[StoredThread], Awaitable[T]], thread: str, store: str | None, user: str | None
+) -> T:
+    async def run() -> T:
+        async with opened(store) as source:
+            return await act(AsyncStore(source).thread(thread, user))
+
+    return run_command(run())

@@ -1,0 +1,165 @@
+"""One run of one call: from its arguments, past its tool's rule, to the event of its result."""
+
+import asyncio
+import json
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import msgspec
+
+from perdure.components.context import being_stopped
+from perdure.components.tools import gates
+from perdure.components.tools.events import Progress, ToolHeld, ToolStarted
+from perdure.components.tools.function import FunctionTool
+from perdure.components.tools.results import ToolError, describe, stored_files
+from perdure.components.tools.signature import BadArguments, ToolContext
+from perdure.core import events as ev
+from perdure.core.component import Moment, Runtime
+from perdure.core.event import Event
+from perdure.core.text import clip
+from perdure.core.thread import Turn
+from perdure.core.tool import Found, OwnTool, Place, Traits
+from perdure.errors import InputError
+from perdure.store.contract import now_ms
+
+MAX_RESULT_CHARS = 256_000_000
+EDITED = "[A person changed the arguments to {}]\n"
+
+logger = logging.getLogger("perdure")
+
+Deps = Callable[[Runtime, Turn], Awaitable[Any]]
+_Start = Callable[[], Awaitable[Found]]
+
+
+@dataclass(frozen=True, slots=True)
+class Calling:
+    """A `late` call may have to wait, or stop short, and so records its own mark."""
+
+    cleared: gates.Cleared
+    place: Place
+    progress: Progress
+    moment: Moment
+    deps: Deps
+    late: bool
+
+    async def run(self, runtime: Runtime) -> Sequence[Event]:
+        cleared, tool = self.cleared, self.cleared.tool
+        bound = await self._bind(runtime)
+        if isinstance(bound, Found):
+            return await self._returned(runtime, bound)
+        values, start = bound
+        if tool.traits.question:
+            return self._hold(gates.USER, "question")
+        if not cleared.rerun and (tool.traits.approval or cleared.needs):
+            needs = max(cleared.needs, await gates.who_must_approve(tool, values))
+            if needs > cleared.has:
+                return self._hold(needs, "rerun" if self.progress.starts else "approval")
+        if self.late and not await self._begin(runtime):
+            text = "Not run: earlier calls of this tool timed out and are still running."
+            return await self._returned(runtime, Found(text, error=True))
+        return await self._returned(runtime, await start())
+
+    def _hold(self, needs: int, kind: Any) -> list[Event]:
+        return gates.hold(self.cleared, self.place, self.progress, needs, now_ms(), kind)
+
+    async def _bind(self, runtime: Runtime) -> tuple[dict[str, Any], _Start] | Found:
+        """The checked arguments by name and how to start, or else what is wrong with them."""
+        tool, arguments, context = self.cleared.tool, self.cleared.arguments, None
+        if isinstance(tool, FunctionTool) and tool.signature.context_names:
+            turn, log = self.moment.turn, runtime.log
+            deps, given = await self.deps(runtime, turn), json.loads(turn.message.context)
+            context = ToolContext(self._key(runtime), log.name, log.owner, given, deps)
+        try:
+            if isinstance(tool, FunctionTool):
+                values = tool.signature.read(arguments)
+                return values, partial(self._invoke, runtime, tool, values, context)
+            if not isinstance(tool, OwnTool):
+                raise TypeError(f"{type(tool).__name__} is not a kind of tool")
+            values = typed = json.loads(arguments)
+            if tool.arguments:
+                given = {name: value for name, value in values.items() if value is not None}
+                typed = msgspec.convert(given, tool.arguments, strict=False)
+            return values, partial(tool.run, runtime, self.moment, self.place, typed)
+        except (BadArguments, msgspec.ValidationError) as error:
+            problem = describe(ToolError(error))
+            return Found(
+                f"Invalid arguments for {tool.spec.name}: {problem}. Call it again.", error=True
+            )
+        except Exception as error:  # from a user's own validator
+            return Found(describe(error), error=True)
+
+    async def _begin(self, runtime: Runtime) -> bool:
+        tool = self.cleared.tool
+        slots = tool.slots if isinstance(tool, FunctionTool) else None
+        if isinstance(tool, FunctionTool) and slots and not await slots.acquire(tool.timeout_s):
+            return False
+        try:
+            await runtime.record(ToolStarted(self.place.reply, self.place.index))
+        except BaseException:
+            if slots:
+                slots.release()
+            raise
+        return True
+
+    async def _invoke(
+        self,
+        runtime: Runtime,
+        tool: FunctionTool,
+        values: dict[str, Any],
+        context: ToolContext | None,
+    ) -> Found:
+        try:
+            args, kwargs = tool.signature.arrange(values, context)
+            text, attachments = await tool.invoke(args, kwargs, self._key(runtime))
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
+            if being_stopped(error):
+                raise
+            logger.debug("The tool %s raised", tool.spec.name, exc_info=error)
+            return Found(describe(error), error=True)
+        try:
+            return Found(
+                text, files=await stored_files(attachments, runtime) if attachments else ()
+            )
+        except InputError as error:
+            problem = f"The tool ran, but a file that it returned cannot be used. {error}"
+            return Found(f"{problem}\n{text}", error=True)
+
+    async def _returned(self, runtime: Runtime, found: Found) -> list[Event]:
+        if found.asks:
+            new = [asked for asked in found.asks if asked.ask not in self.moment.turn.asks]
+            return [*new, ToolHeld(self.place.index, tuple(asked.ask for asked in found.asks))]
+        if len(found.text) > MAX_RESULT_CHARS:
+            limit = f"{len(found.text):,} characters, and the limit is {MAX_RESULT_CHARS:,}"
+            found = Found(f"The tool ran, but its result was dropped: it has {limit}.", error=True)
+        event = returned(self.place, found, self.cleared.tool.traits)
+        text, most = event.text, self.moment.limits.max_inline_chars
+        if self.cleared.edited:
+            text = EDITED.format(self.cleared.arguments) + text
+        if len(text) <= most:
+            return [event if text is event.text else msgspec.structs.replace(event, text=text)]
+        whole = await runtime.logs.put_object(text.encode(), runtime.log.id)
+        return [
+            msgspec.structs.replace(event, text=clip(text, most), length=len(text), whole=whole)
+        ]
+
+    def _key(self, runtime: Runtime) -> str:
+        return f"{runtime.log.id}-{self.place.reply}-{self.place.index}"
+
+
+def returned(place: Place, found: Found, traits: Traits | None = None) -> ev.ToolReturned:
+    return ev.ToolReturned(
+        place.reply,
+        place.index,
+        found.error,
+        text=f"Error: {found.text}" if found.error else found.text,
+        files=found.files,
+        echo=bool(traits and traits.echo),
+        stay="transient" if traits and traits.transient else "",
+        usage=found.usage,
+        steps=found.steps,
+        tool_calls=found.tool_calls,
+        sources=found.sources,
+    )

@@ -1,0 +1,147 @@
+"""Whether a call may run: approvals, questions, and what a crash has left unknown.
+
+An approval covers the arguments that were shown or edited, under the schema that the tool then
+had, for one start. Anything else is asked again.
+"""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from perdure.components.context import result_of
+from perdure.components.tools.events import Progress, ToolHeld
+from perdure.core import events as ev
+from perdure.core.component import Moment
+from perdure.core.event import Event, Source
+from perdure.core.request import ToolCall
+from perdure.core.text import clip
+from perdure.core.thread import Ask
+from perdure.core.tool import Approval, Found, Place, Tool
+from perdure.errors import ConfigError
+
+UNKNOWN = (
+    "The process stopped while this call was running, so its outcome is unknown: it may or may "
+    "not have taken effect. It was not run again. Check before you repeat it."
+)
+KILLER = (
+    "The process died during this call {count} times, so it was not run again. Its outcome is "
+    "unknown. Do not repeat it."
+)
+DENIED = "A person denied this call, so it was not run."
+EXPIRED = "Nobody approved this call in time, so it was not run."
+UNANSWERED = "The user did not answer."
+
+NOBODY, USER, OPERATOR = range(3)  # who must approve, or has
+
+
+class Cleared(NamedTuple):
+    """A call to run, unless it `needs` or its tool's rule asks for more approval than it `has`."""
+
+    tool: Tool
+    arguments: str
+    edited: bool = False
+    has: int = NOBODY
+    needs: int = NOBODY
+    rerun: bool = False
+
+
+def judge(
+    call: ToolCall, place: Place, progress: Progress, moment: Moment
+) -> Cleared | Found | list[Event]:
+    """Run it, or give it this result, or record these events. None of those means wait."""
+    asks, tool = moment.turn.asks, moment.tool(call.name)
+    if progress.waits_for and not any(asks[ask].answer for ask in progress.waits_for):
+        return []
+    gate = asks.get(progress.gate)
+    answer = gate.answer if gate else None
+    if gate and answer and answer.verdict != "approve":
+        return _refused(gate.asked, answer)
+    arguments = (answer.arguments or gate.asked.arguments) if gate and answer else call.arguments
+    unknown = progress.passed and not (tool and tool.traits.durable)
+    if tool is None:
+        names = ", ".join(spec.name for spec in moment.thread.view.tools) or "none"
+        missing = f"There is no tool named {clip(call.name, 200)!r}. The tools are: {names}."
+        return Found(UNKNOWN if progress.starts else missing, error=True)
+    if call.unreadable:
+        shown = clip(call.unreadable, 500)
+        return Found(f"The arguments are not a JSON object: {shown}\nCall it again.", error=True)
+    cleared = Cleared(tool, arguments, arguments != call.arguments, rerun=progress.passed)
+    level = _level(gate)
+    if unknown:
+        on_crash = tool.traits.on_crash or ("ask" if gate else "rerun")
+        if on_crash == "report":
+            return Found(UNKNOWN, error=True)
+        if on_crash == "ask":
+            return hold(cleared, place, progress, max(level, USER), moment.now_ms, "rerun")
+        if progress.unanswered >= moment.limits.max_crashes:
+            return Found(KILLER.format(count=progress.unanswered), error=True)
+    if gate and gate.asked.schema != tool.spec.parameters:
+        return cleared._replace(needs=level, rerun=False)
+    return cleared._replace(has=level)
+
+
+def hold(
+    cleared: Cleared,
+    place: Place,
+    progress: Progress,
+    needs: int,
+    now_ms: int,
+    kind: Literal["question", "approval", "rerun"],
+) -> list[Event]:
+    spec, timeout_s = cleared.tool.spec, cleared.tool.traits.approval_timeout_s
+    asked = ev.Asked(
+        place.ask + f"-{progress.gates + 1}" * bool(progress.gates),
+        spec.name,
+        cleared.arguments,
+        kind,
+        needs == OPERATOR,
+        now_ms + round(1000 * timeout_s) if timeout_s else 0,
+        spec.parameters,
+        sources=(Source(place.reply, place.reply),),
+    )
+    return [asked, ToolHeld(place.index, (asked.ask,), gate=True)]
+
+
+async def who_must_approve(tool: Tool, arguments: dict[str, Any]) -> int:
+    """A rule that raises has not said no, so a person decides."""
+    rule: Any = tool.traits.approval
+    if callable(rule):
+        try:
+            rule = await result_of(partial(rule, arguments))
+        except Exception:
+            rule = True
+    return OPERATOR if rule == "operator" else USER if rule else NOBODY
+
+
+def as_rule(approval: Any, parameters: list[str]) -> Approval | Callable[..., Any]:
+    """A predicate may name some of the tool's parameters, or take all of them as one dict."""
+    if isinstance(approval, bool) or approval == "operator":
+        return approval  # type: ignore[no-any-return]
+    if not callable(approval):
+        raise ConfigError(f"approval is {approval!r}. Give True, 'operator' or a function.")
+    own = inspect.signature(approval).parameters.values()
+    takes_all = any(p.kind is p.VAR_KEYWORD for p in own)
+    needed = [p.name for p in own if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    names = {p.name for p in own}
+    if set(needed) <= set(parameters):
+        return lambda given: approval(**{k: v for k, v in given.items() if takes_all or k in names})
+    if len(needed) == 1:
+        return approval  # type: ignore[no-any-return]
+    raise ConfigError(
+        f"The approval function takes {needed}, and the tool's parameters are {parameters}. Name "
+        "some of those, or take one dict."
+    )
+
+
+def _level(gate: Ask | None) -> int:
+    return NOBODY if gate is None else OPERATOR if gate.asked.operator else USER
+
+
+def _refused(asked: ev.Asked, answer: ev.Answered) -> Found:
+    if answer.verdict == "answer":
+        return Found(answer.text)
+    said = EXPIRED if answer.verdict == "expired" else DENIED
+    text = {"question": UNANSWERED, "rerun": UNKNOWN}.get(asked.kind, said)
+    given = answer.text and answer.verdict == "deny"
+    return Found(f"{text} Their reason: {answer.text}" if given else text, error=True)

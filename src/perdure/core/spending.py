@@ -1,0 +1,55 @@
+"""What a turn or a thread has used, and what it may still use."""
+
+import math
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from perdure.core.usage import Usage
+
+MEASURES = ("steps", "tool_calls", "tokens", "cost", "seconds")
+
+
+class Spent(Struct, omit_defaults=True):
+    """An unknown cost counts as none."""
+
+    steps: int = 0
+    tool_calls: int = 0
+    tokens: int = 0
+    cost: float = 0.0
+    seconds: float = 0.0
+
+    def add(self, usage: Usage, steps: int = 0, tool_calls: int = 0) -> None:
+        self.steps += steps
+        self.tool_calls += tool_calls
+        self.tokens += usage.input_tokens + usage.output_tokens
+        self.cost += usage.cost or 0.0
+
+
+class Allowance(Struct, frozen=True, omit_defaults=True):
+    """None is no limit. `depth` is how many generations of children may follow."""
+
+    steps: float | None = None
+    tool_calls: float | None = None
+    tokens: float | None = None
+    cost: float | None = None
+    seconds: float | None = None
+    depth: int | None = None
+
+    def limits(self) -> dict[str, float]:
+        return {name: value for name in MEASURES if (value := getattr(self, name)) is not None}
+
+    def less(self, spent: Spent) -> "Allowance":
+        return replace(self, **{k: v - getattr(spent, k) for k, v in self.limits().items()})
+
+    def plus(self, more: "Allowance") -> "Allowance":
+        return replace(self, **{k: v + (getattr(more, k) or 0) for k, v in self.limits().items()})
+
+    def within(self, other: "Allowance") -> "Allowance":
+        own = self.limits()
+        return replace(self, **{k: min(v, own.get(k, math.inf)) for k, v in other.limits().items()})
+
+    def shared(self, count: int) -> "Allowance":
+        """One of `count` equal parts, for work that runs side by side and so shares its time."""
+        parts = {k: v / count for k, v in self.limits().items() if k != "seconds"}
+        return replace(self, **{k: v if k == "cost" else math.floor(v) for k, v in parts.items()})

@@ -1,0 +1,95 @@
+"""What the model can call, whoever provides it."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, Protocol
+
+import msgspec
+from msgspec import Struct
+
+from perdure.core import events as ev
+from perdure.core.event import Source
+from perdure.core.request import File, ToolSpec
+from perdure.core.usage import Usage
+
+OnCrash = Literal["rerun", "report", "ask"]
+Approval = bool | Literal["operator"]
+
+_NO_USAGE = Usage()
+
+
+class Traits(Struct, frozen=True):
+    on_crash: OnCrash | None = None  # by default "ask" for a call that was approved, else "rerun"
+    approval: Approval | Callable[..., Any] = False
+    approval_timeout_s: float | None = None
+    read_only: bool = False
+    transient: bool = False
+    echo: bool = False  # its results only repeat what the store has
+    durable: bool = False  # it keeps a log of its own, so running it again only goes on
+    question: bool = False  # a person's answer is its result
+
+
+class Tool(Protocol):
+    @property
+    def spec(self) -> ToolSpec: ...
+
+    @property
+    def traits(self) -> Traits: ...
+
+
+class Place(Struct, frozen=True):
+    """Call `index` of the reply at position `reply`."""
+
+    reply: int
+    index: int
+
+    @property
+    def ask(self) -> str:
+        """What the ids of all that this call asks of a person start with."""
+        return f"call-{self.reply}-{self.index}"
+
+
+class Found(Struct, frozen=True):
+    """A result, with the events that it derives from and what a child spent on it.
+
+    With `asks` there is no result yet: the tool is run again when one of them is answered.
+    """
+
+    text: str
+    sources: tuple[Source, ...] = ()
+    files: tuple[File, ...] = ()
+    error: bool = False
+    usage: Usage = _NO_USAGE
+    steps: int = 0
+    tool_calls: int = 0
+    asks: tuple[ev.Asked, ...] = ()
+
+
+class OwnTool(Struct, frozen=True):
+    """A component's tool. `run` gets the Runtime, the Moment, the Place and the arguments.
+
+    Those are an instance of the Struct `arguments`, or if there is none, a dict.
+    """
+
+    spec: ToolSpec
+    arguments: type[Struct] | None
+    run: Callable[..., Awaitable[Found]]
+    traits: Traits
+
+    @classmethod
+    def of(
+        cls,
+        name: str,
+        description: str,
+        arguments: type[Struct],
+        run: Callable[..., Awaitable[Found]],
+        traits: Traits | None = None,
+    ) -> "OwnTool":
+        """By default it reads the store, and a model that takes no tools can do without it."""
+        (schema,) = msgspec.json.schema_components([arguments])[1].values()
+        fields = {
+            field: {"type": "string"} | {k: v for k, v in about.items() if k != "default"}
+            for field, about in schema["properties"].items()
+        }
+        parameters = {"type": "object", "properties": fields, "required": schema["required"]}
+        spec = ToolSpec(name, description, msgspec.json.encode(parameters).decode(), traits is None)
+        return cls(spec, arguments, run, traits or Traits(transient=True, echo=True))

@@ -1,0 +1,54 @@
+"""Running a child's thread, in its parent's store. Only its parent's call ever runs it."""
+
+import contextlib
+import copy
+from collections.abc import Sequence
+
+from perdure.core import events as ev
+from perdure.core.event import Record
+from perdure.core.log import LogInfo
+from perdure.core.thread import Thread
+from perdure.runtime import turns
+from perdure.runtime.engine import Blueprint, Engine
+from perdure.runtime.runner import Audience
+from perdure.store.contract import Store
+
+
+class Nursery:
+    """Keeps a child agent's engine open for as long as its parent's is."""
+
+    def __init__(self, child: Blueprint, store: Store) -> None:
+        self._original = child
+        self._blueprint = copy.copy(child)
+        self._blueprint.store, self._blueprint.engines = store, {}
+        self._open = contextlib.AsyncExitStack()
+        self._held = False
+
+    async def engine(self) -> Engine:
+        async with self._blueprint.engine() as engine:
+            if not self._held:
+                self._held = True
+                await self._open.enter_async_context(self._blueprint.engine())
+            await engine.resolve_models()
+            self._original.roster = self._blueprint.roster
+            return engine
+
+    async def aclose(self) -> None:
+        await self._open.aclose()
+
+
+async def run_child(
+    engine: Engine,
+    log: LogInfo,
+    task: ev.MessageReceived,
+    answers: Sequence[ev.Answered],
+    parent: Audience,
+) -> Thread:
+    store = engine.store
+    first: Record | None = await store.find(log.id, task.key())
+    turn = first.seq if first else await turns.post(store, log.id, task)
+    for answer in answers:
+        await turns.post(store, log.id, answer)
+    with engine.seat(log) as seat, parent.adopt(seat):
+        await turns.settled(engine, seat, turns.Ticket(turn or 1, task.id))
+        return await turns.peek(engine, log)
