@@ -11,7 +11,7 @@ from kit.waiting import eventually, forever, until
 import perdure
 from perdure import InputError, TurnFailed
 from perdure.core import events as ev
-from perdure.runtime import turns
+from perdure.runtime import cancelling, turns
 from perdure.testing import Call, Fail, ScriptedModel
 
 
@@ -216,7 +216,7 @@ async def test_a_cancel_that_comes_too_late_says_so_and_leaves_the_thread_idle(m
         await agent.resume("t")
         return await post(store, log, event)
 
-    monkeypatch.setattr(turns, "post", late)
+    monkeypatch.setattr(cancelling, "post", late)
     assert not await agent.thread("t").cancel()
     async with perdure.open(agent._blueprint.store) as opened:
         assert [thread.status for thread in await opened.threads()] == ["idle"]
