@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from perdure.models.endpoint import Timeouts as Timeouts
     from perdure.models.model import Model as Model
     from perdure.models.policy import Policy as Policy
+    from perdure.project.project import Project as Project
 
 _MODULES = {
     "agent.access": "open",
@@ -56,6 +57,7 @@ _MODULES = {
     "models.endpoint": "Timeouts",
     "models.model": "Model",
     "models.policy": "Policy",
+    "project.project": "Project",
 }
 _HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
 

@@ -7,7 +7,8 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 from perdure.agent import blocking
-from perdure.agent.forgetting import Forgotten, export_rest, forget
+from perdure.agent.files import UserFiles
+from perdure.agent.forgetting import Forgotten, Scope, export_rest, forget
 from perdure.agent.history import Message, find_thread, moment
 from perdure.agent.inputs import checked_id, checked_user
 from perdure.agent.memories import Memories
@@ -41,7 +42,7 @@ class ThreadInfo:
     parent: str | None  # the thread whose child this is
 
 
-class AsyncStore(Memories):
+class AsyncStore(Memories, UserFiles):
     """What `async with perdure.open(...)` gives. It can be passed to an agent as `store`."""
 
     def __init__(self, store: Store) -> None:
@@ -138,15 +139,18 @@ class AsyncStore(Memories):
         user: str,
         thread: str | None = None,
         memory: str | None = None,
+        path: str | None = None,
         keep_memories: bool = False,
+        keep_files: bool = False,
         dry_run: bool = False,
     ) -> Forgotten:
-        """Erase a user, or one thread or memory of theirs, and all that derives from it, for good.
+        """Erase a user, or one thread, memory or file of theirs, and all that derives from it.
 
-        With `keep_memories`, what was learned in the thread stays, with its source cleared.
+        With `keep_memories`, what was learned in the thread stays, with its source cleared. With
+        `keep_files`, so do the files, results and stories that were made there.
         """
-        owner = checked_id(user, "user")
-        return await forget(self._store, owner, thread, memory, bool(keep_memories), dry_run)
+        scope = Scope(thread, memory, path, bool(keep_memories), bool(keep_files))
+        return await forget(self._store, checked_id(user, "user"), scope, dry_run)
 
     async def explain(
         self, thread: str, *, call: int | None = None, user: str | None = None
@@ -182,6 +186,12 @@ class BlockingStore:
         self.memory_is_on = blocking.wrap(opened.memory_is_on)
         self.why = blocking.wrap(opened.why)
         self.forget = blocking.wrap(opened.forget)
+        self.files = blocking.wrap(opened.files)
+        self.file_versions = blocking.wrap(opened.file_versions)
+        self.read_bytes = blocking.wrap(opened.read_bytes)
+        self.read_file = blocking.wrap(opened.read_file)
+        self.upload = blocking.wrap(opened.upload)
+        self.write_file = blocking.wrap(opened.write_file)
         self.explain = blocking.wrap(opened.explain)
         self.verify = blocking.wrap(opened.verify)
 

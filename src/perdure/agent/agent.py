@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import os
-from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from types import UnionType
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
@@ -16,11 +16,14 @@ from perdure.agent.history import find_thread
 from perdure.agent.reply import Receipt, Reply, T, reply_for
 from perdure.agent.stream import Narrator, StreamEvent
 from perdure.agent.thread import Thread, require_agent
-from perdure.components import Budget, Compaction, Delegate, Output
+from perdure.components import Budget, Compaction, Output
 from perdure.components.attachments import Attachments
 from perdure.components.budget import BudgetGranted
+from perdure.components.files.component import Files, prepare_uploads
 from perdure.components.instructions import Instructions, WholePrompt
+from perdure.components.mentions import Mentions
 from perdure.components.output.contract import Shape, shape_of
+from perdure.components.paths import Paths, Rooted
 from perdure.components.tools.component import Tools
 from perdure.core.component import Component
 from perdure.core.events import Contract, MessageReceived
@@ -85,18 +88,15 @@ class Agent(Generic[T]):
     ) -> None:
         if not isinstance(limits, Limits | None):
             raise ConfigError("limits must be a Limits, as in limits=Limits(max_steps=50).")
-        own, functions = _components(components, shape_of(output)), Tools(tools, deps)
-
-        def explorer(told: str) -> Agent[str]:
-            parts = filter(None, (part.read_only() for part in (*own, functions)))
-            return Agent(model, name="explore", instructions=told, components=parts, limits=limits)
-
-        own = [c._for_agent(explorer) if isinstance(c, Delegate) else c for c in own]
         if prompt == "" or (prompt is not None and instructions):
             raise ConfigError("prompt replaces the instructions. Give it some text, and them none.")
+
+        def family(child: str, told: str, parts: Sequence[Component[Any]]) -> Agent[str]:
+            return Agent(model, name=child, instructions=told, components=parts, limits=limits)
+
+        own = _components(components, shape_of(output), Tools(tools, deps))
         first = Instructions(instructions) if prompt is None else WholePrompt(prompt)
-        given = any(isinstance(component, Tools) for component in own)
-        mount = Mount([first, *own, *([] if given else [functions]), Attachments()])
+        mount = Mount([first, *(part.among(own, family) for part in own), Attachments()])
         self._output = next((c for c in own if isinstance(c, Output)), Output())
         self._blueprint = Blueprint(
             inputs.checked_id(name, "An agent's name"),
@@ -317,7 +317,8 @@ class Agent(Generic[T]):
     ) -> Reply[Any]:
         outcome = last or await turns.settled(engine, seat, ticket)
         typed = partial(self._output._typed, wanted=shape)
-        return await reply_for(engine.store, seat.log, ticket, outcome, typed)
+        parts = self._blueprint.mount.components
+        return await reply_for(engine.store, seat.log, ticket, outcome, typed, parts)
 
 
 async def _with_model(
@@ -329,7 +330,8 @@ async def _with_model(
 
     def check() -> tuple[MessageReceived, Prepared]:
         model = roster.main[0] if choice is None else roster.pick(choice)
-        prepared = prepare(given, model)
+        keeps = any(isinstance(part, Files) for part in engine.blueprint.mount.components)
+        prepared = prepare_uploads(given, model) if keeps else prepare(given, model)
         require_sendable(prepared.files, model)
         picked = "" if choice is None else model.id
         return replace(message, model=picked, files=prepared.files), prepared
@@ -337,11 +339,19 @@ async def _with_model(
     return await in_thread(check)
 
 
-def _components(given: Iterable[Component[Any]], shape: Shape | None) -> list[Component[Any]]:
+def _components(
+    given: Iterable[Component[Any]], shape: Shape | None, tools: Tools
+) -> list[Component[Any]]:
     components = list(given) if isinstance(given, Iterable) else [None]
     own = [component for component in components if isinstance(component, Component)]
     if len(own) < len(components):
         raise ConfigError("components must be a list of instances, as in components=[Memory()].")
     roles = {component.role for component in own}
     own += [default() for default in (Output, Compaction) if default.role not in roles]
+    if any(isinstance(component, Rooted) for component in own):
+        own.append(Paths())
+    if any(type(component).mention is not Component.mention for component in own):
+        own.append(Mentions())
+    if not any(isinstance(component, Tools) for component in own):  # a child may have its parent's
+        own.append(tools)
     return [c._for_agent(shape) if isinstance(c, Output) else c for c in own]

@@ -3,17 +3,18 @@
 import base64
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
 from perdure.agent.history import event_row
 from perdure.agent.inputs import checked_id
 from perdure.agent.memories import changed, described, lineage
+from perdure.components.files.shelf import own_path, read_shelf
 from perdure.components.memory import upkeep
 from perdure.components.memory.book import IN_FORCE, gist, read_book
 from perdure.components.memory.events import MEMORY, MemoryWritten
-from perdure.core.event import Source
+from perdure.core.event import Source, works
 from perdure.core.log import THREAD
 from perdure.errors import InputError, NotFound, StoreError
 from perdure.store.contract import Erasure, Store
@@ -37,12 +38,19 @@ class Forgotten:
     unfinished: str | None
 
 
-async def forget(
-    store: Store, user: str, thread: str | None, memory: str | None, keep: bool, dry_run: bool
-) -> Forgotten:
-    if (thread is not None and memory is not None) or (keep and thread is None):
+class Scope(NamedTuple):
+    thread: str | None
+    memory: str | None
+    path: str | None
+    keep_memories: bool
+    keep_files: bool
+
+
+async def forget(store: Store, user: str, scope: Scope, dry_run: bool) -> Forgotten:
+    thread, memory, path, keep_memories, keep_files = scope
+    if (thread, memory, path).count(None) < 2 or ((keep_memories or keep_files) and thread is None):
         raise InputError(
-            "Name a thread or a memory, not both. Only a thread can keep its memories."
+            "Name a thread, a memory or a path, not both or all. Only a thread has things to keep."
         )
     book = await read_book(store, user)
     known = list(book.items)
@@ -50,7 +58,10 @@ async def forget(
         log = await store.find_log(THREAD, user, checked_id(thread, "thread"))
         if log is None:
             raise NotFound(f"User {user!r} has no thread {thread!r}. `perdure threads` lists them.")
-        wanted = Erasure(user, logs=(log.id,), spared=(MemoryWritten.type,) * keep)
+        spared = (MemoryWritten.type,) * keep_memories + works() * keep_files
+        wanted = Erasure(user, logs=(log.id,), spared=spared)
+    elif path is not None:
+        wanted = Erasure(user, events=await _versions(store, user, path))
     elif memory is not None:
         items = lineage(book, upkeep.find(book, memory))
         said = {gist(change.wording.text) for item in items for change in item.changes}
@@ -77,6 +88,11 @@ async def forget(
         reach.objects,
         None if dry_run else await store.scrub() or None,
     )
+
+
+async def _versions(store: Store, user: str, path: str) -> tuple[Source, ...]:
+    shelf = await read_shelf(store, user)
+    return tuple(version.source for version in shelf.versions[shelf.find(own_path(path)).path])
 
 
 async def export_rest(store: Store, user: str) -> AsyncGenerator[dict[str, Any]]:

@@ -1,7 +1,7 @@
 """What a turn gives back."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Generic, Literal, cast
@@ -9,6 +9,7 @@ from typing import Any, Generic, Literal, cast
 from typing_extensions import TypeVar
 
 from perdure.core import events as ev
+from perdure.core.component import Component
 from perdure.core.event import Event
 from perdure.core.log import LogInfo
 from perdure.core.usage import Usage
@@ -62,6 +63,8 @@ class Reply(Generic[T]):
     """The message could not fit, so the model was shown its start and end."""
     partial: str = ""
     """What the model had written when the turn was cancelled."""
+    suggestions: tuple[str, ...] = ()
+    """What the user might ask next, if `Suggestions()` is mounted."""
     _output: Any = field(default=None, repr=False)
     _json: str = field(default="", repr=False)  # the output, if it is under a contract
 
@@ -95,6 +98,7 @@ async def reply_for(
     ticket: Ticket,
     outcome: Outcome,
     typed: Callable[[str, ev.Contract], Any],
+    parts: Sequence[Component[Any]],
 ) -> Reply[Any]:
     """The reply that an outcome stands for. Raises TurnFailed if it is a failure."""
     names = (log.name, ticket.message_id)
@@ -115,17 +119,10 @@ async def reply_for(
     if event.value:
         message = cast(ev.MessageReceived, await _event_at(store, log, event.turn))
         output = typed(event.value, cast(ev.Contract, message.output))
-    return Reply(
-        "completed",
-        *names,
-        event.usage,
-        answer.truncated,
-        (),
-        event.clipped,
-        "",
-        output,
-        event.value,
-    )
+    fields: dict[str, Any] = {"clipped": event.clipped, "_output": output, "_json": event.value}
+    for part in parts:
+        fields |= await part.annotate(store, log, event.turn, answer.text)
+    return Reply("completed", *names, event.usage, answer.truncated, **fields)
 
 
 async def _event_at(store: Store, log: LogInfo, seq: int) -> Event:

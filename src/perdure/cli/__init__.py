@@ -11,6 +11,7 @@ import click
 from perdure.errors import InputError, PerdureError
 
 _MODULES = {
+    "init": "project",
     "run": "run",
     "chat": "chat",
     "resume": "run",
@@ -25,6 +26,7 @@ _MODULES = {
     "unpin": "context",
     "memory": "memory",
     "forget": "forget",
+    "files": "project",
     "models": "models",
     "verify": "verify",
 }

@@ -71,6 +71,7 @@ class _Chat:
         self._out = out
         self._thread = ""
         self._known: set[str] = set()  # memories that need no announcing
+        self._skills = any(part.name == "skills" for part in agent._blueprint.mount.components)
         self._failed = False
         self._waiting: Pending | None = None  # what the next line answers
         self._attachments: list[str] = []
@@ -108,7 +109,9 @@ class _Chat:
                 await self._turn(line.removeprefix("/pin ").strip(), pin=True)
             elif line and line.startswith("/attach "):
                 self._attachments.append(line.removeprefix("/attach ").strip().strip("'\""))
-            elif line and line[0] == "/" and line[1:].isalpha():
+            elif line == "/help" or (
+                line and line[0] == "/" and line[1:].isalpha() and not self._skills
+            ):
                 note(HELP)
             elif line and self._waiting:
                 await self._decide(self._waiting, line)
@@ -197,7 +200,10 @@ class _Chat:
         self._failed, self._waiting = False, None
 
         async def follow() -> None:
-            if (reply := await show(events, self._out, ready=True)).pending:
+            reply = await show(events, self._out, ready=True)
+            for question in reply.suggestions:
+                note(f"  ? {question}")
+            if reply.pending:
                 show_pending(reply)
                 self._waiting = first = min(reply.pending, key=lambda pending: pending.operator)
                 kind = "operator" if first.operator else first.kind

@@ -21,6 +21,8 @@ from perdure.errors import StoreError
 @click.option("--thread", metavar="ID", help="Only this thread, and what was learned in it.")
 @click.option("--keep-memories", is_flag=True, help="Keep what was learned, with no source.")
 @click.option("--memory", metavar="ID", help="Only this memory, and those that it replaced.")
+@click.option("--path", metavar="PATH", help="Only this file or story, in all its versions.")
+@click.option("--keep-files", is_flag=True, help="Keep the thread's files, results and stories.")
 @click.option("--dry-run", is_flag=True, help="Show the receipt, and erase nothing.")
 @click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @store_option
@@ -30,6 +32,8 @@ def forget(
     thread: str | None,
     keep_memories: bool,
     memory: str | None,
+    path: str | None,
+    keep_files: bool,
     dry_run: bool,
     yes: bool,
     store: str | None,
@@ -44,7 +48,9 @@ def forget(
                     user=user,
                     thread=thread,
                     memory=memory,
+                    path=path,
                     keep_memories=keep_memories,
+                    keep_files=keep_files,
                     dry_run=dry_run,
                 )
 

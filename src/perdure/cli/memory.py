@@ -1,20 +1,18 @@
 """`perdure memory`."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 import perdure.agent.agent  # noqa: F401  (registers the events of every built-in component)
 from perdure.agent.access import AsyncStore
 from perdure.agent.memories import Remembered
-from perdure.cli.options import json_option, opened, rows_of, store_option, user_option
+from perdure.cli.options import json_option, on_store, rows_of, store_option, user_option
 from perdure.cli.output import local_time, note, print_json, print_table, printable
 from perdure.cli.signals import run_command
 from perdure.components.memory.events import MemoryKind
 from perdure.store.contract import Store
-
-T = TypeVar("T")
 
 _KINDS = click.Choice(["rule", "fact"], case_sensitive=False)
 _KIND_HELP = "A rule says how to behave; a fact is about the user."
@@ -107,7 +105,7 @@ def reject(id: str, user: str | None, **how: Any) -> None:
 @click.argument("id")
 def why(id: str, store: str | None, user: str | None, as_json: bool) -> None:
     """Show a memory's source, its history and where it was used."""
-    found = _run(store, lambda source: source.why(id, user=user))
+    found = on_store(store, lambda source: source.why(id, user=user))
     if as_json:
         print_json(found)
         return
@@ -135,7 +133,7 @@ def off(**how: Any) -> None:
 
 
 def _switch(on: bool, store: str | None, user: str | None, as_json: bool) -> None:
-    _run(store, lambda source: source.switch_memory(on, user=user), create=True)
+    on_store(store, lambda source: source.switch_memory(on, user=user), create=True)
     if as_json:
         print_json({"on": on})
     else:
@@ -148,19 +146,11 @@ def _change(
     as_json: bool,
     create: bool = False,
 ) -> None:
-    item = _run(store, change, create=create)
+    item = on_store(store, change, create=create)
     if as_json:
         print_json(item)
     else:
         print(printable(_line(item)))
-
-
-def _run(store: str | None, act: Callable[[AsyncStore], Awaitable[T]], create: bool = False) -> T:
-    async def run() -> T:
-        async with opened(store, create=create) as source:
-            return await act(AsyncStore(source))
-
-    return run_command(run())
 
 
 def _line(item: Remembered) -> str:

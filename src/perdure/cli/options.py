@@ -6,19 +6,23 @@ import importlib
 import os
 import sys
 import traceback
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
 from perdure.agent.inputs import checked_user
+from perdure.cli.signals import run_command
 from perdure.errors import ConfigError, NotFound, PerdureError
 from perdure.store.contract import Store
-from perdure.store.location import locate, open_store
+from perdure.store.location import locate, open_store, project_root
 
 if TYPE_CHECKING:
+    from perdure.agent.access import AsyncStore
     from perdure.agent.agent import Agent
+
+T = TypeVar("T")
 
 store_option = click.option(
     "--store", metavar="PATH", help="The store. Default: PERDURE_STORE, else .perdure/perdure.db."
@@ -56,7 +60,11 @@ def agent_options(command: Callable[..., None], *, required: bool = True) -> Cal
     ) -> None:
         out = sys.stdout
         with contextlib.redirect_stdout(sys.stderr):  # what a user's code prints is not our data
-            if not (required or agent or model or os.environ.get("PERDURE_MODEL")):
+            if root := project_root():
+                from perdure.project.project import load_environment
+
+                load_environment(root)
+            if not (required or root or agent or model or os.environ.get("PERDURE_MODEL")):
                 command(agent=None, out=out, **rest)
                 return
             if agent is None:
@@ -85,6 +93,18 @@ async def opened(location: str | None, *, create: bool = False) -> AsyncIterator
         await store.close()
 
 
+def on_store(
+    location: str | None, act: "Callable[[AsyncStore], Awaitable[T]]", create: bool = False
+) -> T:
+    from perdure.agent.access import AsyncStore
+
+    async def run() -> T:
+        async with opened(location, create=create) as source:
+            return await act(AsyncStore(source))
+
+    return run_command(run())
+
+
 async def rows_of(location: str | None, read: Callable[[Store], Any]) -> list[Any]:
     """What `read` finds. A store that does not exist yet holds nothing."""
     with contextlib.suppress(NotFound):
@@ -97,11 +117,18 @@ def _plain_agent(name: str | None, base_url: str | None, window: int | None) -> 
     from perdure import Agent, Model
     from perdure.components import Memory
 
+    if project_root():
+        from perdure.project.project import Project
+
+        name = name or (os.environ.get("PERDURE_MODEL") if base_url or window else None)
+        if (base_url or window) and not name:
+            raise click.UsageError("--base-url and --context-window go with --model.")
+        return Project(model=name and Model(name, base_url=base_url, context_window=window)).agent
     name = name or os.environ.get("PERDURE_MODEL")
     if not name:
         raise click.UsageError(
-            "Name an agent with --agent module:attribute, or a model with --model or "
-            "PERDURE_MODEL. --model local:default needs no key."
+            "Make a project with `perdure init`, name an agent with --agent module:attribute, or "
+            "name a model with --model or PERDURE_MODEL. --model local:default needs no key."
         )
     return Agent(Model(name, base_url=base_url, context_window=window), components=[Memory()])
 

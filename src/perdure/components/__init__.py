@@ -3,7 +3,21 @@
 from perdure.components.budget import Budget
 from perdure.components.compaction.component import Compaction
 from perdure.components.delegate import Delegate
+from perdure.components.files.component import Files
 from perdure.components.memory.component import Memory
 from perdure.components.output.component import Output
+from perdure.components.project_context import Context
+from perdure.components.skills.component import Skills
+from perdure.components.suggestions import Suggestions
 
-__all__ = ["Budget", "Compaction", "Delegate", "Memory", "Output"]
+__all__ = [
+    "Budget",
+    "Compaction",
+    "Context",
+    "Delegate",
+    "Files",
+    "Memory",
+    "Output",
+    "Skills",
+    "Suggestions",
+]

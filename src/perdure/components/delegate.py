@@ -5,15 +5,15 @@ The call is durable because the child is: running it again finds the child's thr
 
 import copy
 import re
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self, cast
+from collections.abc import Sequence
+from typing import Any, Self, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
 
 from perdure.components.budget import Budget
 from perdure.core import events as ev
-from perdure.core.component import Component, Moment, Runtime
+from perdure.core.component import Child, Component, Family, Moment, Runtime
 from perdure.core.event import Record, Source
 from perdure.core.log import THREAD
 from perdure.core.spending import Allowance
@@ -33,19 +33,6 @@ EXPLORE_INSTRUCTIONS = (
     "You look into a question for another assistant, and can change nothing. Use your tools as "
     "much as you need. Then report briefly what you found, where, and what you could not find."
 )
-
-
-class Child(Protocol):
-    """What `Agent` is to a parent."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def _blueprint(self) -> Any: ...
-
-    @property
-    def _contract(self) -> ev.Contract | None: ...
 
 
 class _Task(Struct, forbid_unknown_fields=True):
@@ -94,50 +81,56 @@ class Delegate(Component[None]):
         traits = Traits("rerun", approval, durable=True)
         self.tools = [OwnTool.of(name, description, _Task, self._run, traits)]
 
-    def _for_agent(self, explorer: Callable[[str], Child]) -> Self:
+    def among(self, components: Sequence[Component[Any]], family: Family) -> Self:
         if self._child:
             return self
-        own = copy.copy(self)
-        own._child = explorer(EXPLORE_INSTRUCTIONS)
+        own, parts = copy.copy(self), filter(None, (part.read_only() for part in components))
+        own._child = family("explore", EXPLORE_INSTRUCTIONS, list(parts))
         own.tools = [replace(cast(OwnTool, self.tools[0]), run=own._run)]
         return own
 
     def offered(self, state: None, moment: Moment) -> Sequence[Tool]:
-        return self.tools if _depth(moment) > 0 else ()
+        return self.tools if depth_left(moment) > 0 else ()
 
     async def _run(self, runtime: Runtime, moment: Moment, place: Place, given: _Task) -> Found:
-        child, turn = cast(Child, self._child), moment.turn
-        if _depth(moment) <= 0:
-            return Found(
-                "Tasks are nested too deeply to hand on another. Do it yourself.", error=True
-            )
-        if not given.task.strip():
-            return Found("The task is empty.", error=True)
-        name = f"{self.tools[0].spec.name}-{runtime.log.id[:12]}-{place.reply}-{place.index}"
-        task = ev.MessageReceived(
-            TASK,
-            text=given.task,
-            context=turn.message.context,
-            output=child._contract,
-            allowance=replace(_share(moment).within(self._budget), depth=_depth(moment) - 1),
-        )
-        prefix = f"{place.ask}."
-        answers = [
-            replace(ask.answer, ask=id.removeprefix(prefix))
-            for id, ask in turn.asks.items()
-            if ask.answer and id.startswith(prefix)
-        ]
-        started = ev.ChildStarted(place.reply, place.index, child.name, name)
-        try:
-            thread = await runtime.run_child(child._blueprint, started, task, answers)
-        except ConfigError as error:
-            error.add_note(f"It came from the child agent {child.name!r}. Fix it, then resume.")
-            raise
-        log = await runtime.logs.find_log(THREAD, runtime.log.owner, name)
-        return await _report(runtime, log.id if log else "", thread, prefix, child.name)
+        child = cast(Child, self._child)
+        return await hand_over(runtime, moment, place, child, given.task, self._budget)
 
 
-def _depth(moment: Moment) -> int:
+async def hand_over(
+    runtime: Runtime, moment: Moment, place: Place, child: Child, text: str, budget: Allowance
+) -> Found:
+    """Have a child work on a task, for a call of a durable tool."""
+    turn = moment.turn
+    if depth_left(moment) <= 0:
+        return Found("Tasks are nested too deeply to hand on another. Do it yourself.", error=True)
+    if not text.strip():
+        return Found("The task is empty.", error=True)
+    name = f"{child.name[:64]}-{runtime.log.id[:12]}-{place.reply}-{place.index}"
+    task = ev.MessageReceived(
+        TASK,
+        text=text,
+        context=turn.message.context,
+        output=child._contract,
+        allowance=replace(_share(moment).within(budget), depth=depth_left(moment) - 1),
+    )
+    prefix = f"{place.ask}."
+    answers = [
+        replace(ask.answer, ask=id.removeprefix(prefix))
+        for id, ask in turn.asks.items()
+        if ask.answer and id.startswith(prefix)
+    ]
+    started = ev.ChildStarted(place.reply, place.index, child.name, name)
+    try:
+        thread = await runtime.run_child(child._blueprint, started, task, answers)
+    except ConfigError as error:
+        error.add_note(f"It came from the child agent {child.name!r}. Fix it, then resume.")
+        raise
+    log = await runtime.logs.find_log(THREAD, runtime.log.owner, name)
+    return await _report(runtime, log.id if log else "", thread, prefix, child.name)
+
+
+def depth_left(moment: Moment) -> int:
     given = moment.turn.message.allowance
     return min(moment.limits.max_depth, given.depth or 0) if given else moment.limits.max_depth
 

@@ -18,7 +18,7 @@ from perdure.core.log import LogInfo, Logs
 from perdure.core.request import ModelInfo
 from perdure.core.spending import Allowance
 from perdure.core.thread import Thread, Turn
-from perdure.core.tool import Tool
+from perdure.core.tool import Found, Tool
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -97,6 +97,23 @@ class Closable(Protocol):
     async def aclose(self) -> None: ...
 
 
+class Child(Protocol):
+    """What `Agent` is to a parent."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def _blueprint(self) -> Any: ...
+
+    @property
+    def _contract(self) -> ev.Contract | None: ...
+
+
+# Makes a child with the agent's own model, from a name, instructions and components.
+Family = Callable[[str, str, Sequence["Component[Any]"]], Child]
+
+
 class ModelChoice(Protocol):
     """A model as a component names it. The runtime resolves it."""
 
@@ -144,7 +161,10 @@ class Moment(Struct):
             model
             for model in (picked, *(model for model in self.models if model.id != picked.id))
             if model.id not in turn.attempts.spent
-            and (model is picked or all(map(model.settings.takes, turn.message.files)))
+            and (
+                model is picked
+                or all(f.hidden or model.settings.takes(f) for f in turn.message.files)
+            )
         ]
 
 
@@ -186,6 +206,18 @@ class Component(Generic[S]):
     def read_only(self) -> "Component[Any] | None":
         """As much of this component as can change nothing, for a child that only explores."""
         return None
+
+    def among(self, components: Sequence["Component[Any]"], family: "Family") -> "Component[Any]":
+        """This component as it is to be mounted beside those. It may be a copy that knows them."""
+        return self
+
+    async def mention(self, runtime: Runtime, name: str) -> Found | None:
+        """What `@name` in a message stands for, if it is one of this component's."""
+        return None
+
+    async def annotate(self, logs: Logs, log: LogInfo, turn: int, answer: str) -> dict[str, Any]:
+        """Fields of a completed turn's `Reply`."""
+        return {}
 
     def prepare(self, state: S, moment: Moment) -> Work:
         """Work that the next request must wait for."""

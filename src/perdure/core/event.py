@@ -50,6 +50,7 @@ class Event(Struct, frozen=True, kw_only=True):
     type: ClassVar[str]
     version: ClassVar[int]
     ignorable: ClassVar[bool]
+    work: ClassVar[bool] = False  # it is a user's file or the like, which may outlive its thread
     witness: ClassVar[bool] = False  # its content is a hash of what was shown before it
 
     def key(self) -> str | None:
@@ -110,6 +111,10 @@ class ContentErased(Event, frozen=True):
     """Earlier events have lost their content. Whatever was folded from them is void."""
 
     events: int
+
+
+def works() -> tuple[str, ...]:
+    return tuple(name for name, cls in _TYPES.items() if cls.work)
 
 
 def witnesses() -> list[str]:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Struct
 
 from perdure.core import events as ev
-from perdure.core.event import Source
+from perdure.core.event import Event, Source
 from perdure.core.request import File, ToolSpec
 from perdure.core.usage import Usage
 
@@ -62,12 +62,14 @@ class Found(Struct, frozen=True):
     steps: int = 0
     tool_calls: int = 0
     asks: tuple[ev.Asked, ...] = ()
+    events: tuple[Event, ...] = ()  # recorded with the result
 
 
 class OwnTool(Struct, frozen=True):
     """A component's tool. `run` gets the Runtime, the Moment, the Place and the arguments.
 
-    Those are an instance of the Struct `arguments`, or if there is none, a dict.
+    Those are an instance of the Struct `arguments`, or if there is none, a dict. An InputError or
+    a NotFound that it raises becomes an error result.
     """
 
     spec: ToolSpec

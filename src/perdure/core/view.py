@@ -153,6 +153,7 @@ class View(Struct):
                 calls=tuple(ToolCall(call.id, call.name) for call in old.calls),
                 length=old.length or len(old.text),
                 files=(),
+                stay=old.stay if old.kind == "message" else "",
                 native=None,
             )
 

@@ -138,7 +138,7 @@ def excess(files: Mapping[K, File], model: ModelInfo) -> list[K]:
 
 def require_sendable(files: Sequence[File], model: ModelInfo) -> None:
     for file in files:
-        if not model.settings.takes(file):
+        if not (file.hidden or model.settings.takes(file)):
             takes = ", ".join(["text", *model.settings.accepts])
             raise InputError(
                 f"{model.id} cannot take {file.name!r}, which is {file.media_type}. It takes: "

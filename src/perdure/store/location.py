@@ -8,13 +8,48 @@ from perdure.errors import ConfigError
 from perdure.store.contract import Store
 
 DEFAULT_PATH = ".perdure/perdure.db"
+PROJECT_FILE = "perdure.toml"
 
 Location = str | os.PathLike[str] | None
 
 
+def project_root(start: Location = None) -> Path | None:
+    """The nearest folder, from `start` or the working folder up, that is a project."""
+    here = Path(start or "").expanduser().resolve()
+    return next((f for f in (here, *here.parents) if (f / PROJECT_FILE).is_file()), None)
+
+
+def project_environment(root: Path) -> dict[str, str]:
+    """What a project's .env file sets. A store that it names is relative to the project."""
+    if not (root / ".env").is_file():
+        return {}
+    from dotenv import dotenv_values
+
+    try:
+        found = dotenv_values(root / ".env", encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(
+            f"Cannot read {root / '.env'} ({type(error).__name__}). Save it as UTF-8."
+        ) from None
+    values = {name: value for name, value in found.items() if value}
+    if "://" not in (store := values.get("PERDURE_STORE", "://")):
+        values["PERDURE_STORE"] = str(root / Path(store).expanduser())
+    return values
+
+
+def default_store(root: Path | None) -> str | Path:
+    if named := os.environ.get("PERDURE_STORE"):
+        return named
+    return (
+        project_environment(root).get("PERDURE_STORE", root / DEFAULT_PATH)
+        if root
+        else DEFAULT_PATH
+    )
+
+
 def locate(location: Location) -> Path:
     """The store's file, fixed now so that a later change of folder does not move it."""
-    named = os.environ.get("PERDURE_STORE") or DEFAULT_PATH if location is None else location
+    named = default_store(project_root()) if location is None else location
     if not isinstance(named, str | os.PathLike):
         raise ConfigError(f"A store is a path or an open store, not {type(named).__name__}.")
     text = os.fspath(named)

@@ -4,6 +4,8 @@ import sys
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from perdure.components.compaction import trimming
 from perdure.components.compaction.boundary import Span, choose_span, stays, tokens
 from perdure.components.compaction.settings import MIN_CLIP_CHARS, CompactionSettings
@@ -72,6 +74,9 @@ class Room(NamedTuple):
             if clips := self._clip_all(read, settings):
                 return clips
         if clips := trimming.clip_to_fit(entries, self.limit, settings, MIN_CLIP_CHARS):
+            return clips
+        notes = [replace(e, stay="") if e.kind == "note" else e for e in entries]
+        if not span.new and (clips := self._clip_all(notes, settings)):  # a skill, or a story
             return clips
         whole = span if span.new else choose_span(entries, span.own, 0, 0)
         return whole if whole.new else ()

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from perdure.components.context import being_stopped
 from perdure.components.tools import gates
@@ -19,10 +20,10 @@ from perdure.components.tools.signature import BadArguments, ToolContext
 from perdure.core import events as ev
 from perdure.core.component import Moment, Runtime
 from perdure.core.event import Event
-from perdure.core.text import clip
+from perdure.core.text import clean, clip
 from perdure.core.thread import Turn
 from perdure.core.tool import Found, OwnTool, Place, Traits
-from perdure.errors import InputError
+from perdure.errors import InputError, NotFound
 from perdure.store.contract import now_ms
 
 MAX_RESULT_CHARS = 256_000_000
@@ -82,7 +83,7 @@ class Calling:
             if tool.arguments:
                 given = {name: value for name, value in values.items() if value is not None}
                 typed = msgspec.convert(given, tool.arguments, strict=False)
-            return values, partial(tool.run, runtime, self.moment, self.place, typed)
+            return values, partial(self._run_own, runtime, tool, typed)
         except (BadArguments, msgspec.ValidationError) as error:
             problem = describe(ToolError(error))
             return Found(
@@ -90,6 +91,12 @@ class Calling:
             )
         except Exception as error:  # from a user's own validator
             return Found(describe(error), error=True)
+
+    async def _run_own(self, runtime: Runtime, tool: OwnTool, arguments: Any) -> Found:
+        try:
+            return await tool.run(runtime, self.moment, self.place, arguments)
+        except (InputError, NotFound) as error:  # the model's mistake, and its to put right
+            return Found(clean(str(error)), error=True)
 
     async def _begin(self, runtime: Runtime) -> bool:
         tool = self.cleared.tool
@@ -138,12 +145,12 @@ class Calling:
         text, most = event.text, self.moment.limits.max_inline_chars
         if self.cleared.edited:
             text = EDITED.format(self.cleared.arguments) + text
-        if len(text) <= most:
-            return [event if text is event.text else msgspec.structs.replace(event, text=text)]
-        whole = await runtime.logs.put_object(text.encode(), runtime.log.id)
-        return [
-            msgspec.structs.replace(event, text=clip(text, most), length=len(text), whole=whole)
-        ]
+        if len(text) > most:
+            whole = await runtime.logs.put_object(text.encode(), runtime.log.id)
+            event = replace(event, text=clip(text, most), length=len(text), whole=whole)
+        elif self.cleared.edited:
+            event = replace(event, text=text)
+        return [*found.events, event]
 
     def _key(self, runtime: Runtime) -> str:
         return f"{runtime.log.id}-{self.place.reply}-{self.place.index}"

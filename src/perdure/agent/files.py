@@ -1,0 +1,88 @@
+"""A user's files, for their own code."""
+
+import os
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+
+from perdure.agent.history import moment
+from perdure.agent.inputs import checked_user
+from perdure.components import documents
+from perdure.components.files.component import upload_name
+from perdure.components.files.shelf import Shelf, Version, own_path, read_shelf, write
+from perdure.core.event import Source
+from perdure.core.text import clean
+from perdure.errors import InputError
+from perdure.models.attachments import Attachment
+from perdure.runtime.workers import in_thread
+from perdure.store.contract import Store
+
+
+@dataclass(frozen=True, slots=True)
+class FileInfo:
+    path: str
+    version: int
+    size: int
+    at: datetime
+
+
+class UserFiles:
+    """The methods of an open store that deal with files. A path may leave out `files/`."""
+
+    _store: Store
+
+    async def files(self, *, user: str | None = None) -> list[FileInfo]:
+        return sorted(map(_info, (await self._shelf(user)).latest()), key=lambda info: info.path)
+
+    async def file_versions(self, path: str, *, user: str | None = None) -> list[FileInfo]:
+        shelf = await self._shelf(user)
+        return list(map(_info, shelf.versions[shelf.find(own_path(path)).path]))
+
+    async def read_bytes(
+        self, path: str, *, version: int | None = None, user: str | None = None
+    ) -> bytes:
+        found = (await self._shelf(user)).find(own_path(path), version)
+        return await self._store.get_object(found.digest)
+
+    async def read_file(
+        self, path: str, *, version: int | None = None, user: str | None = None
+    ) -> str:
+        """As the model reads it: a PDF, docx or xlsx file is turned into text."""
+        data = await self.read_bytes(path, version=version, user=user)
+        return await in_thread(partial(documents.to_text, path, data))
+
+    async def upload(
+        self,
+        source: str | os.PathLike[str] | bytes,
+        *,
+        name: str | None = None,
+        user: str | None = None,
+    ) -> FileInfo:
+        """Add a file from the disk or from bytes. If its name is taken, it gets a number."""
+        attachment = Attachment(source, name=name)
+        data = await in_thread(attachment._read)
+
+        async def change(shelf: Shelf) -> tuple[str, bytes, tuple[Source, ...]]:
+            return shelf.unused(upload_name(attachment.name)), data, ()
+
+        return _info(await write(self._store, checked_user(user), change))
+
+    async def write_file(
+        self, path: str, content: str | bytes, *, user: str | None = None
+    ) -> FileInfo:
+        """Add a version of a file. Earlier ones stay."""
+        if not isinstance(content, str | bytes):
+            raise InputError(f"A file's content is text or bytes, not {type(content).__name__}.")
+        own, data = own_path(path), clean(content).encode() if isinstance(content, str) else content
+
+        async def change(shelf: Shelf) -> tuple[str, bytes, tuple[Source, ...]]:
+            return own, data, ()
+
+        return _info(await write(self._store, checked_user(user), change))
+
+    async def _shelf(self, user: str | None) -> Shelf:
+        return await read_shelf(self._store, checked_user(user))
+
+
+def _info(version: Version) -> FileInfo:
+    return FileInfo(f"files/{version.path}", version.number, version.size, moment(version.at_ms))

@@ -1,0 +1,108 @@
+"""Expanding what a message points at: `@name`, and a quoted passage of an earlier answer."""
+
+import copy
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any, Self
+
+from msgspec import Struct, field
+
+from perdure.core import events as ev
+from perdure.core.component import Component, Effect, Family, Moment, Runtime, Work
+from perdure.core.event import Event, Record, Source, stored
+from perdure.core.log import THREAD, spell_out
+from perdure.core.text import clip
+from perdure.core.thread import Thread
+from perdure.core.tool import Found
+
+MAX_MENTIONS = 10
+MAX_QUOTES = 3
+MIN_QUOTE_CHARS = 4
+MAX_SCANNED_CHARS = 100_000
+EXPANSION_CHARS = 4000
+PASSAGE_CHARS = 1500
+
+_MENTION = re.compile(r'(?<![\w@])@(?:"([^"\n]{1,512})"|(\w[\w./-]{0,511}))')
+_QUOTE = re.compile(r"(?:^[ \t]*>.*(?:\n|$))+", re.MULTILINE)
+_CITED = re.compile(r"\[(r\d+)\]")
+_MARKUP = re.compile(r"\[r\d+\]|[\W_]")
+
+
+@stored("MentionsExpanded", ignorable=True)
+class MentionsExpanded(Event, frozen=True):
+    message: int
+
+
+class _State(Struct):
+    done: list[int] = field(default_factory=list)  # of the open turn's messages
+
+
+class Mentions(Component[_State]):
+    name = "mentions"
+    State = _State
+    _parts: Sequence[Component[Any]] = ()
+
+    def among(self, components: Sequence[Component[Any]], family: Family) -> Self:
+        own = copy.copy(self)
+        knowing = [part for part in components if type(part).mention is not Component.mention]
+        own._parts = [part.among(components, family) for part in knowing]
+        return own
+
+    def fold(self, state: _State, record: Record, thread: Thread) -> None:
+        if type(record.event) is MentionsExpanded:
+            state.done.append(record.event.message)
+        elif type(record.event) is ev.TurnStarted:
+            state.done.clear()
+
+    def prepare(self, state: _State, moment: Moment) -> Work:
+        for seq in moment.turn.messages:
+            index = None if seq in state.done else moment.thread.view.index(seq)
+            if index is not None:
+                text = moment.thread.view.entries[index].text[:MAX_SCANNED_CHARS]
+                if not (_MENTION.search(text) or _QUOTE.search(text)):
+                    return [MentionsExpanded(seq)]
+                return [Effect(self.name, partial(self._expand, seq, text))]
+        return ()
+
+    async def _expand(self, seq: int, text: str, runtime: Runtime) -> Sequence[Event]:
+        names = [quoted or bare.rstrip("./-") for quoted, bare in _MENTION.findall(text)]
+        found: list[Found] = []
+        for quote in _QUOTE.findall(text)[:MAX_QUOTES]:
+            if source := await _quoted_answer(runtime, quote):
+                found.append(source)
+                names += _CITED.findall(source.text)
+        for name in list(dict.fromkeys(names))[:MAX_MENTIONS]:
+            for part in self._parts:
+                if meant := await part.mention(runtime, name):
+                    said = f"[About @{name}]\n{clip(meant.text, EXPANSION_CHARS)}"
+                    found.append(Found(said, meant.sources))
+                    break
+        own = Source(seq, seq)
+        notes = [ev.NoteAdded(self.name, text=f.text, sources=(own, *f.sources)) for f in found]
+        return [*notes, MentionsExpanded(seq)]
+
+
+async def _quoted_answer(runtime: Runtime, quote: str) -> Found | None:
+    """The paragraphs of this thread's answer that a passage was copied from, markup aside."""
+    if len(wanted := _bare(quote)) < MIN_QUOTE_CHARS:
+        return None
+    log = runtime.log
+    for match in await runtime.logs.search(THREAD, log.owner, quote[:2000], log=log.id, limit=20):
+        seq, event = match.record.seq, match.record.event
+        answers = isinstance(event, ev.ModelReplied) or getattr(event, "role", "") == "assistant"
+        if answers and (words := event.words()):
+            paragraphs = (await spell_out(runtime.logs, words)).split("\n\n")
+            if (start := "".join(bare := list(map(_bare, paragraphs))).find(wanted)) >= 0:
+                ends = list(accumulate(map(len, bare)))
+                first, last = bisect_right(ends, start), bisect_left(ends, start + len(wanted))
+                passage = clip("\n\n".join(paragraphs[first : last + 1]), PASSAGE_CHARS)
+                said = f"[The quoted passage is from your answer with handle {seq}]\n{passage}"
+                return Found(said, (Source(seq, seq),))
+    return None
+
+
+def _bare(text: str) -> str:
+    return _MARKUP.sub("", text).casefold()

@@ -1,0 +1,108 @@
+"""A project's rules and context files. The model can read them, and has no way to write them."""
+
+import hashlib
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Self
+
+from msgspec import Struct
+
+from perdure.components import documents
+from perdure.components.paths import Document, Listed
+from perdure.components.tools.results import stored_files
+from perdure.components.tree import Snapshot, Tree
+from perdure.core import events as ev
+from perdure.core.component import Component, Effect, Moment, Runtime, Work
+from perdure.core.event import Event, Record, stored
+from perdure.core.thread import Thread
+from perdure.errors import ConfigError, InputError, NotFound
+from perdure.models.attachments import Attachment, sniff
+from perdure.models.providers import IMAGES
+from perdure.runtime.workers import in_thread
+
+MAX_NAMED = 40  # files, in the instructions
+LISTING = "The project's context, to read with read_file when it may bear on a question: {}"
+
+
+@stored("ContextUsed", ignorable=True)
+class ContextUsed(Event, frozen=True):
+    """`digest` stands for the rules and every context file, as this turn had them."""
+
+    turn: int
+    digest: str
+
+
+class _State(Struct):
+    used: ContextUsed | None = None
+
+
+class Context(Component[_State]):
+    """Puts the file `rules` into the instructions, and `folder` under the path `context/`.
+
+    Both are read when a turn starts. Either may be missing.
+    """
+
+    name = root = "context"
+    State = _State
+
+    def __init__(
+        self, folder: str | os.PathLike[str], *, rules: str | os.PathLike[str] | None = None
+    ) -> None:
+        self._tree = Tree(folder)
+        self._rules = Path(rules).absolute() if rules else None
+
+    def read_only(self) -> Self:
+        return self
+
+    def fold(self, state: _State, record: Record, thread: Thread) -> None:
+        if type(record.event) is ContextUsed:
+            state.used = record.event
+        elif type(record.event) is ev.TurnTakenUp:
+            state.used = None  # another process reads the folder again, and says what it found
+
+    def prepare(self, state: _State, moment: Moment) -> Work:
+        if state.used and state.used.turn == moment.turn.id:
+            return ()
+        logged = moment.thread.view.sections.get(self.name, "")
+        return [Effect(self.name, partial(self._record, moment.turn.id, logged))]
+
+    async def listing(self, runtime: Runtime) -> Sequence[Listed]:
+        files = (await self._snapshot(runtime)).files
+        return [Listed(path, f"{len(data):,} bytes") for path, data in files.items()]
+
+    async def document(self, runtime: Runtime, path: str) -> Document:
+        if (data := (await self._snapshot(runtime)).files.get(path)) is None:
+            raise NotFound(f"There is no context/{path}. List the files to see those there are.")
+        if sniff(data) in IMAGES:
+            return Document("", (), *await stored_files([Attachment(data, name=path)], runtime))
+        convert = partial(in_thread, partial(documents.to_text, f"context/{path}", data))
+        return Document(await runtime.once(f"context:{path}", convert))
+
+    async def _snapshot(self, runtime: Runtime) -> Snapshot:
+        return await runtime.once(self.name, partial(in_thread, self._tree.read))
+
+    async def _record(self, turn: int, logged: str, runtime: Runtime) -> Sequence[Event]:
+        snapshot = await self._snapshot(runtime)
+        rules = await in_thread(partial(read_text, self._rules)) if self._rules else ""
+        names = [f"context/{path}" for path in snapshot.files]
+        more = ["and more, which list_files shows"] * (len(names) > MAX_NAMED)
+        listing = LISTING.format(", ".join(names[:MAX_NAMED] + more)) if names else ""
+        text = "\n\n".join(filter(None, (rules, listing)))
+        used = ContextUsed(
+            turn, hashlib.sha256(f"{snapshot.version}{rules}".encode()).hexdigest()[:12]
+        )
+        return [used] if text == logged else [ev.InstructionsSet(self.name, text), used]
+
+
+def read_text(path: Path, *, strip: bool = True) -> str:
+    """One of a project's own files, or nothing if there is none."""
+    try:
+        data = path.read_bytes() if path.exists() else b""
+        text = documents.plain_text(str(path), data).replace("\r\n", "\n").replace("\r", "\n")
+        return text.strip() if strip else text
+    except OSError as error:
+        raise ConfigError(f"Cannot read {path} ({error.strerror}). Check it.") from None
+    except InputError as error:
+        raise ConfigError(*error.args) from None

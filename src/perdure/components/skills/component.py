@@ -1,0 +1,203 @@
+"""Skills in a thread. A loaded skill is a pinned note, so no compaction takes it away."""
+
+import copy
+import os
+import re
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, Self, cast
+
+from msgspec import Struct, field
+
+from perdure.components import documents
+from perdure.components.delegate import depth_left, hand_over
+from perdure.components.paths import checked_path, page
+from perdure.components.skills.format import Skill, read_skills
+from perdure.components.tree import Tree
+from perdure.core import events as ev
+from perdure.core.component import Child, Component, Effect, Family, Moment, Runtime, Work
+from perdure.core.event import Event, Record, stored
+from perdure.core.spending import Allowance
+from perdure.core.text import clip
+from perdure.core.thread import Thread
+from perdure.core.tool import Found, OwnTool, Place, Tool, Traits
+from perdure.errors import ConfigError, NotFound
+from perdure.runtime.workers import in_thread
+
+MAX_NAMED_FILES = 50
+LISTING = "Skills. When one fits the task, load it with load_skill and follow it:\n{}"
+IN_CHILD = " (Do not load this one: give run_skill the task.)"
+LOAD = "Load a skill's instructions, or with file, read one of the files that come with it."
+RUN = "Have a helper carry out a task with a skill. It sees nothing else of this conversation."
+CHILD_INSTRUCTIONS = "Carry out the task by the skill that comes with it, and report the outcome."
+
+_COMMAND = re.compile(r"(?<!\S)/([\w-]{1,64})(?![\w/-]|\.\w)")
+
+
+@stored("SkillsListed", ignorable=True)
+class SkillsListed(Event, frozen=True):
+    """The skills were read for a message, and those that it names are loaded."""
+
+    message: int
+    count: int
+    in_child: int
+
+
+@stored("SkillLoaded", ignorable=True)
+class SkillLoaded(Event, frozen=True):
+    """The next event is the note that holds it."""
+
+    name: str
+
+
+class _State(Struct):
+    listed: SkillsListed | None = None
+    seen: list[int] = field(default_factory=list)  # of the open turn's messages
+    notes: dict[int, SkillLoaded] = field(default_factory=dict)  # by position, oldest first
+
+
+class _Load(Struct, forbid_unknown_fields=True):
+    name: str
+    file: str = ""
+    start: int = 1
+
+
+class _Run(Struct, forbid_unknown_fields=True):
+    name: str
+    task: str
+
+
+class Skills(Component[_State]):
+    """The skills in `folder`, read again for each turn. `/name` in a message loads one.
+
+    Of a skill that is loaded that way, `max_chars` are shown, with a notice of how to get the rest.
+    """
+
+    name = "skills"
+    State = _State
+
+    def __init__(
+        self, folder: str | os.PathLike[str] = "skills", *, max_chars: int = 16_000
+    ) -> None:
+        if not isinstance(max_chars, int) or max_chars < 500:
+            raise ConfigError(f"Skills' max_chars is {max_chars!r}. Give a number of at least 500.")
+        self._tree = Tree(folder)
+        if not self._tree.folder.is_dir():
+            raise ConfigError(f"There is no folder {self._tree.folder}. Make it, or name another.")
+        self._max_chars = max_chars
+        self._child: Child | None = None
+        self.tools = [OwnTool.of("load_skill", LOAD, _Load, self._load, Traits(read_only=True))]
+        read_skills(self._tree.read().files)  # so that a fault is found now
+
+    def among(self, components: Sequence[Component[Any]], family: Family) -> Self:
+        if any(isinstance(part, _InChild) for part in components):
+            return self
+        own = copy.copy(self)
+        # A child works with the parent's tools, and has no say in the conversation.
+        working = [p for p in components if p.tools or p.name == "tools" or p.read_only()]
+        kept = [p for p in working if p.name not in ("memory", "suggestions")]
+        own._child = family("skill", CHILD_INSTRUCTIONS, [*kept, _InChild()])
+        own.tools = [
+            *self.tools,
+            OwnTool.of("run_skill", RUN, _Run, own._run, Traits("rerun", durable=True)),
+        ]
+        return own
+
+    def fold(self, state: _State, record: Record, thread: Thread) -> None:
+        event = record.event
+        if type(event) is SkillsListed:
+            state.listed = event
+            state.seen.append(event.message)
+        elif type(event) is SkillLoaded:
+            state.notes[record.seq + 1] = event
+        elif type(event) is ev.TurnStarted:
+            state.seen.clear()
+            state.notes = {s: n for s, n in state.notes.items() if thread.view.index(s) is not None}
+        elif type(event) is ev.EntriesRemoved:
+            state.notes = {s: n for s, n in state.notes.items() if s not in event.entries}
+
+    def offered(self, state: _State, moment: Moment) -> Sequence[Tool]:
+        if state.listed is None or not state.listed.count:
+            return ()
+        return self.tools if state.listed.in_child and depth_left(moment) > 0 else self.tools[:1]
+
+    def prepare(self, state: _State, moment: Moment) -> Work:
+        newest = {loaded.name: seq for seq, loaded in state.notes.items()}
+        if older := tuple(seq for seq in state.notes if seq not in newest.values()):
+            return [ev.EntriesRemoved("skill loaded again", older)]
+        for seq in moment.turn.messages:
+            if seq not in state.seen:
+                return [Effect(self.name, partial(self._list, seq, moment))]
+        return ()
+
+    async def _skills(self, runtime: Runtime) -> dict[str, Skill]:
+        return await runtime.once(
+            self.name, partial(in_thread, lambda: read_skills(self._tree.read().files))
+        )
+
+    async def _list(self, seq: int, moment: Moment, runtime: Runtime) -> Sequence[Event]:
+        skills, view = await self._skills(runtime), moment.thread.view
+        apart = [s for s in skills.values() if s.in_child and self._child]
+        lines = [f"- {s.name}: {s.description}{IN_CHILD * (s in apart)}" for s in skills.values()]
+        text = LISTING.format("\n".join(lines)) if lines else ""
+        events: list[Event] = []
+        if text != view.sections.get(self.name, ""):
+            events.append(ev.InstructionsSet(self.name, text))
+        said = "".join(entry.text for entry in view.entries if entry.id == seq)
+        typed = moment.turn.message.allowance is None  # a task is not a person's command
+        for name in dict.fromkeys(map(str.lower, _COMMAND.findall(said) if typed else ())):
+            if (skill := skills.get(name)) in apart:
+                events.append(
+                    ev.NoteAdded(self.name, text=f"[Use run_skill with {name} for this.]")
+                )
+            elif skill:
+                rest = f" load_skill(name={name!r}) gives all of it."
+                events += self._loading(skill, clip(skill.body, self._max_chars, hint=rest), moment)
+        return [*events, SkillsListed(seq, len(skills), len(apart))]
+
+    def _loading(self, skill: Skill, body: str, moment: Moment) -> tuple[Event, ...]:
+        """Nothing, if the view has just this text already."""
+        text = _spelled(skill, body)
+        if any(
+            entry.stay == "pinned" and entry.text == text for entry in moment.thread.view.entries
+        ):
+            return ()
+        return SkillLoaded(skill.name), ev.NoteAdded(self.name, text=text, stay="pinned")
+
+    async def _find(self, runtime: Runtime, name: str) -> Skill:
+        skills = await self._skills(runtime)
+        if (skill := skills.get(name.strip().lstrip("/").lower())) is None:
+            raise NotFound(
+                f"There is no such skill. The skills are: {', '.join(skills) or 'none'}."
+            )
+        return skill
+
+    async def _load(self, runtime: Runtime, moment: Moment, place: Place, given: _Load) -> Found:
+        skill = await self._find(runtime, given.name)
+        if (path := checked_path(given.file)).lower() in ("", "skill.md"):
+            events = self._loading(skill, skill.body, moment)
+            return Found("It follows." if events else "It is loaded already, above.", events=events)
+        if path not in skill.files:
+            raise NotFound(f"The skill {skill.name} has no file {path}. {_bundled(skill)}")
+        text = await in_thread(partial(documents.to_text, path, skill.files[path]))
+        return Found(page(path, text, given.start, 0))
+
+    async def _run(self, runtime: Runtime, moment: Moment, place: Place, given: _Run) -> Found:
+        skill = await self._find(runtime, given.name)
+        task = f"{_spelled(skill, skill.body)}\n\n[The task]\n{given.task}"
+        return await hand_over(runtime, moment, place, cast(Child, self._child), task, Allowance())
+
+
+class _InChild(Component[None]):
+    """Marks the child that runs skills, which has no such child of its own."""
+
+    name = "skill runner"
+
+
+def _spelled(skill: Skill, body: str) -> str:
+    return f"[The skill {skill.name}]\n{body}\n{_bundled(skill)}".strip()
+
+
+def _bundled(skill: Skill) -> str:
+    names = ", ".join(list(skill.files)[:MAX_NAMED_FILES])
+    return f"[Its files, for load_skill: {names}]" if names else ""

@@ -1,0 +1,58 @@
+"""Follow-up suggestions, which the model gives through a tool whose calls do not stay in view."""
+
+from typing import Any
+
+from msgspec import Struct
+
+from perdure.core.component import Component, Moment, Runtime
+from perdure.core.event import Content, Event, Source, stored
+from perdure.core.events import end_key
+from perdure.core.log import LogInfo, Logs
+from perdure.core.tool import Found, OwnTool, Place
+from perdure.errors import ConfigError
+
+MAX_CHARS = 200
+DESCRIPTION = (
+    "Just before your final answer, offer up to {count} short questions that the user may want to "
+    "ask next, in their own voice. Skip it when there is nothing useful to offer."
+)
+
+
+@stored("Suggested", ignorable=True)
+class Suggested(Event, frozen=True):
+    turn: int
+    questions: Content[tuple[str, ...]] = ()
+
+
+class _Given(Struct, forbid_unknown_fields=True):
+    questions: list[str]
+
+
+class Suggestions(Component[None]):
+    """Fills `reply.suggestions` with up to `count` things that the user might ask next."""
+
+    name = "suggestions"
+
+    def __init__(self, *, count: int = 3) -> None:
+        if not isinstance(count, int) or count < 1:
+            raise ConfigError(f"Suggestions' count is {count!r}. Give a number from 1 up.")
+        self._count = count
+        self.tools = [
+            OwnTool.of("suggest_follow_ups", DESCRIPTION.format(count=count), _Given, self._suggest)
+        ]
+
+    async def _suggest(
+        self, runtime: Runtime, moment: Moment, place: Place, given: _Given
+    ) -> Found:
+        questions = dict.fromkeys(" ".join(text.split())[:MAX_CHARS] for text in given.questions)
+        chosen = tuple(filter(None, questions))[: self._count]
+        event = Suggested(moment.turn.id, chosen, sources=(Source(place.reply, place.reply),))
+        return Found("Noted. Now give your answer.", events=(event,))
+
+    async def annotate(self, logs: Logs, log: LogInfo, turn: int, answer: str) -> dict[str, Any]:
+        end = await logs.find(log.id, end_key(turn))
+        records = await logs.read(log.id, turn, limit=end.seq - turn) if end else []
+        given = [
+            r.event for r in records if isinstance(r.event, Suggested) and r.event.turn == turn
+        ]
+        return {"suggestions": given[-1].questions} if given else {}

@@ -1,0 +1,1 @@
+"""A project folder: its settings, its context and the agent that they describe."""

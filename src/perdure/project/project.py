@@ -1,0 +1,168 @@
+"""From a project folder to its agent. It uses only what any user of the library could."""
+
+import importlib.util
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from perdure import components as parts
+from perdure.agent import access
+from perdure.agent.agent import Agent
+from perdure.components.project_context import read_text
+from perdure.core.component import Component
+from perdure.core.limits import Limits
+from perdure.core.usage import Prices
+from perdure.errors import ConfigError, NotFound, PerdureError
+from perdure.models.model import Model
+from perdure.project.settings import Table
+from perdure.store.location import (
+    PROJECT_FILE,
+    Location,
+    default_store,
+    locate,
+    project_environment,
+    project_root,
+)
+
+ROLES = ("main", "side", "summary", "extraction", "review")
+_TABLES = ("memory", "compaction", "files", "skills", "suggestions", "explore", "budget")
+_KNOWN = ("name", "tools", "prompt", "models", "limits", "mcp", *_TABLES)
+
+
+class Project:
+    """The project that `folder`, by default the working one, lies in.
+
+    Its .env file sets the variables that are not set yet. `model` replaces its main model.
+    """
+
+    def __init__(self, folder: Location = None, *, model: str | Model | None = None) -> None:
+        if (root := project_root(folder)) is None:
+            raise NotFound(
+                f"There is no {PROJECT_FILE} in {Path(folder or '').resolve()} or above it. "
+                "`perdure init` makes a project."
+            )
+        self.root = root
+        load_environment(root)
+        self._settings = Table.read(root / PROJECT_FILE).only(_KNOWN)
+        self._models = self._settings.table("models").only(ROLES)
+        self._main = model
+        self.store = locate(default_store(root))
+
+    def __repr__(self) -> str:
+        return f"Project({str(self.root)!r})"
+
+    def open(self) -> access._Opening:
+        """`perdure.open`, on this project's store."""
+        return access.open(self.store)
+
+    def model(self, role: str = "main") -> list[Model]:
+        """A role's models. One that is not set has the side model's, and then the main one's."""
+        if role not in ROLES:
+            raise ConfigError(f"There is no role {role!r}. There are: {', '.join(ROLES)}.")
+        if role != "main":
+            return self._own(role) or self.model()
+        named = self._main or (None if "main" in self._models else os.environ.get("PERDURE_MODEL"))
+        if found := [self._model(named, role)] if named else self._listed(role):
+            return found
+        raise self._models.error(
+            'no model is set. Add main = "provider:name", or set PERDURE_MODEL. "local:default" '
+            "needs no key"
+        )
+
+    @cached_property
+    def agent(self) -> Agent[str]:
+        settings, prompt = self._settings, self._settings.get("prompt", str)
+        if prompt is not None and not (self.root / prompt).is_file():
+            raise settings.error(f"prompt names the file {prompt!r}, and there is none")
+        return Agent(
+            self.model(),
+            name=settings.get("name", str, "default"),
+            prompt=(lambda: read_text(self.root / prompt)) if prompt else None,
+            tools=self._tools(),
+            components=list(self._components()),
+            store=self.store,
+            limits=settings.table("limits").build(Limits),
+        )
+
+    def _own(self, role: str) -> list[Model]:
+        return self._listed(role) or self._listed("side")
+
+    def _listed(self, role: str) -> list[Model]:
+        given = self._models.get(role, default=[])
+        return [self._model(one, role) for one in (given if isinstance(given, list) else [given])]
+
+    def _model(self, given: Any, role: str) -> Model:
+        if isinstance(given, Model):
+            return given
+        table = self._models.within({"name": given} if isinstance(given, str) else given, role)
+        prices = table.table("prices").build(Prices) if "prices" in table else None
+        return table.build(Model, prices=prices)
+
+    def _on(self, key: str) -> Table | None:
+        """A component's table, if the project has it and has not turned it off."""
+        table = self._settings.table(key)
+        return table if key in self._settings and table.get("enabled", bool, True) else None
+
+    def _components(self) -> Iterator[Component[Any]]:
+        settings = self._settings
+        yield parts.Context(self.root / "context", rules=self.root / "RULES.md")
+        for key, make, role in (
+            ("compaction", parts.Compaction, "summary"),
+            ("memory", parts.Memory, "extraction"),
+        ):
+            if key in settings:
+                if "model" in (table := settings.table(key)):
+                    raise table.error(f"set its model as {role} under [models]")
+                yield table.build(make, model=self._own(role) or None)
+            elif key == "compaction":
+                yield make(model=self._own(role) or None)
+        if found := self._on("files"):
+            yield found.build(parts.Files, "enabled")
+        if found := self._on("skills"):
+            folder = self.root / found.get("folder", str, "skills")
+            # Version control keeps no empty folder.
+            yield from (
+                [found.build(parts.Skills, "enabled", folder=folder)]
+                if folder.exists() or "folder" in found
+                else ()
+            )
+        if found := self._on("suggestions"):
+            yield found.build(parts.Suggestions, "enabled")
+        if found := self._on("explore"):
+            found.only(["enabled"])
+            yield parts.Delegate.explore()
+        for per, table in settings.table("budget").only(["turn", "thread"]).tables().items():
+            yield table.build(parts.Budget, per=per.lower())
+
+    def _tools(self) -> list[Callable[..., Any]]:
+        """The module's list `tools`, or else the public functions that it defines."""
+        path = self.root / self._settings.get("tools", str, "tools.py")
+        if not (path.is_file() or "tools" in self._settings):
+            return []
+        name = f"perdure_project_{abs(hash(path))}"
+        spec = importlib.util.spec_from_file_location(name, path)
+        if not (path.is_file() and spec and spec.loader):
+            raise self._settings.error(f"tools must name a Python file, and {path} is none")
+        sys.path += [] if str(self.root) in sys.path else [str(self.root)]
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        try:
+            spec.loader.exec_module(module)
+        except PerdureError:
+            raise
+        except Exception as error:
+            raise ConfigError(
+                f"Importing {path} raised {type(error).__name__}: {error}. Fix it."
+            ) from error
+        public = (value for key, value in vars(module).items() if not key.startswith("_"))
+        own = [value for value in public if inspect.isfunction(value) and value.__module__ == name]
+        return list(getattr(module, "tools", own))
+
+
+def load_environment(root: Path) -> None:
+    # The store is found from the project each time, so that two projects can share a process.
+    values = project_environment(root).items()
+    os.environ.update({k: v for k, v in values if k not in os.environ and k != "PERDURE_STORE"})

@@ -1,0 +1,98 @@
+"""Reading perdure.toml. A setting that is not known is an error, which names the nearest."""
+
+import difflib
+import inspect
+import os
+import re
+import tomllib
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from perdure.components.project_context import read_text
+from perdure.errors import ConfigError
+
+T = TypeVar("T")
+
+_VARIABLE = re.compile(r"\$\{(\w+)\}")
+
+
+class Table:
+    """A table of the file. Names are matched in any letter case, and with - for _."""
+
+    def __init__(self, values: object, file: Path, name: str = "") -> None:
+        self._file = file
+        self._name = name
+        if not isinstance(values, Mapping):
+            raise self.error(f"it is {values!r}, and must be a table, as in [{name}]")
+        self._spelled = {key.lower().replace("-", "_"): key for key in values}
+        if len(self._spelled) < len(values):
+            raise self.error("one setting is there twice, in two spellings. Keep one")
+        self._values = values
+
+    @classmethod
+    def read(cls, file: Path) -> "Table":
+        try:
+            return cls(tomllib.loads(read_text(file, strip=False)), file)
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise ConfigError(f"{file} is not valid TOML: {error}. Correct it.") from None
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._spelled
+
+    def error(self, problem: object) -> ConfigError:
+        where = f"In [{self._name}] of {self._file}" if self._name else f"In {self._file}"
+        return ConfigError(f"{where}: {str(problem).rstrip('.')}.")
+
+    def only(self, known: Collection[str]) -> "Table":
+        for key, spelled in self._spelled.items():
+            if key not in known:
+                near = difflib.get_close_matches(key, known, 1, 0.5)
+                hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(known)}."
+                raise ConfigError(f"{self.error(f'there is no setting {spelled!r}')} {hint}")
+        return self
+
+    def get(self, key: str, kind: Any = object, default: Any = None) -> Any:
+        if key not in self:
+            return default
+        value = self._values[self._spelled[key]]
+        if not isinstance(value, kind):
+            wanted = {bool: "true or false, with no quotes", str: "text in quotes"}.get(kind, kind)
+            raise self.error(f"{key} is {value!r}, and must be {wanted}")
+        return self._expanded(value)
+
+    def table(self, key: str) -> "Table":
+        """`key = true` and `key = false` are short for a table with only `enabled`."""
+        values = self._values.get(self._spelled.get(key), {})
+        return self.within({"enabled": values} if isinstance(values, bool) else values, key)
+
+    def within(self, values: object, key: str) -> "Table":
+        return Table(values, self._file, f"{self._name}.{key}".lstrip("."))
+
+    def tables(self) -> dict[str, "Table"]:
+        return {name: self.within(values, name) for name, values in self._values.items()}
+
+    def build(self, make: Callable[..., T], *also: str, **given: Any) -> T:
+        """Call `make` with the settings that are its parameters. `given` ones take their place."""
+        parameters = inspect.signature(make).parameters
+        self.only([*parameters, *also])
+        own = {key: self.get(key) for key in parameters if key in self and key not in given}
+        try:
+            return make(**own, **given)
+        except (ConfigError, TypeError, ValueError) as error:
+            raise self.error(error) from None
+
+    def _expanded(self, value: Any) -> Any:
+        """${NAME} is a variable, so that secrets can stay in .env."""
+        if isinstance(value, list):
+            return [self._expanded(item) for item in value]
+        if isinstance(value, dict):
+            return {key: self._expanded(item) for key, item in value.items()}
+        try:
+            return (
+                _VARIABLE.sub(lambda m: os.environ[m[1]], value)
+                if isinstance(value, str)
+                else value
+            )
+        except KeyError as error:
+            raise self.error(f"the variable {error.args[0]} is not set. Put it in .env") from None
