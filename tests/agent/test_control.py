@@ -160,7 +160,7 @@ def test_a_fork_of_a_parked_turn_waits_for_nothing_and_the_source_still_does(mak
     agent.run_sync("go", thread="t")
     name = json.loads(folder.perdure("fork", "t", "--json").stdout)["thread"]
     assert agent.thread(name).pending_sync() == () != agent.thread("t").pending_sync()
-    assert "forked before this call returned" in said(agent.thread(name))[-1]
+    assert "it was not run" in said(agent.thread(name))[-1]
 
 
 def long_thread(make):
@@ -215,7 +215,8 @@ def test_a_fork_is_not_mined_and_forgetting_reaches_it(make, store):
     model = ScriptedModel(lambda _: "ok", side=extractor)
     agent = make(model, components=[Memory()])
     agent.run_sync("note zqtea.", thread="other")
-    agent.run_sync("note zqjam.", thread="t", attachments=[b"zqjam file"])
+    agent.run_sync("note zqjam.", thread="t", attachments=[b"zqjam file"], message_id="m")
+    agent.thread("t").fork_sync(thread="e").edit_sync("m", "ok")
     agent.thread("t").fork_sync(thread="f").fork_sync(thread="g")
     agent.run_sync("note own.", thread="g")
     assert (
@@ -229,7 +230,7 @@ def test_a_fork_is_not_mined_and_forgetting_reaches_it(make, store):
     with perdure.open(store) as opened:
         opened.forget(user="local", thread="other")
         assert traces(store, "zqtea") == []
-        assert opened.forget(user="local", thread="t").changed_threads == ("f", "g")
+        assert opened.forget(user="local", thread="t").changed_threads == ("e", "f", "g")
     assert traces(store, "zqjam") == [] and texts(store) == ["Has own."]
     agent.thread("g").fork_sync(thread="h")
     assert {agent.run_sync("go on", thread=thread).output for thread in "fgh"} == {"ok"}

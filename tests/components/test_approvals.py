@@ -10,7 +10,7 @@ import perdure
 from perdure import ConfigError, InputError, NotFound, ask_user, tool
 from perdure.core import events as ev
 from perdure.store.contract import now_ms
-from perdure.testing import Call
+from perdure.testing import Call, ScriptedModel
 
 REFUND = Call("refund", {"order": "A1", "amount": 50})
 
@@ -103,8 +103,8 @@ def test_a_predicate_decides_which_calls_wait(shop, paid, rule):
     assert ([p.arguments["amount"] for p in reply.pending], paid) == ([50], [5])
 
 
-def test_a_predicate_that_raises_asks_and_one_that_fits_nothing_is_refused(shop):
-    assert shop(approval=lambda amount: 1 / 0).run_sync("go").status == "waiting"
+def test_a_predicate_that_raises_asks_an_operator_and_one_that_fits_nothing_is_refused(shop):
+    assert shop(approval=lambda amount: 1 / 0).run_sync("go").pending[0].operator
     for bad in (lambda a, b: True, "admin"):
         with pytest.raises(ConfigError, match="approval"):
             shop(approval=bad)
@@ -147,6 +147,18 @@ def test_approving_after_a_cancel_is_refused(shop, paid):
     with pytest.raises(NotFound, match="waiting for nothing"):
         agent.thread("t").approve_sync(id)
     assert (agent.resume_sync("t").status, paid) == ("cancelled", [])
+    assert "it was not run" in agent.thread("t").history_sync()[-1].text
+
+
+def test_a_message_that_is_cancelled_in_the_queue_never_reaches_the_model(shop, make, store):
+    agent = shop()
+    agent.run_sync("go", thread="t"), agent.send_sync("oops", thread="t", message_id="m")
+    assert agent.thread("t").cancel_sync("m")
+    with perdure.open(store) as opened:
+        assert opened.threads()[0].status == "waiting"
+    agent.thread("t").deny_sync()
+    make(model := ScriptedModel(["a", "b"])).run_sync("next", thread="t")
+    assert "oops" not in model.requests[-1].text and "stopped" not in model.requests[-1].text
 
 
 async def test_of_an_approval_and_a_denial_that_race_exactly_one_stands(shop, paid):
@@ -256,7 +268,7 @@ def test_chat_asks_inline(folder):
             return last["content"] if last["role"] == "tool" else Call("pay", {"amount": 9})
         agent = Agent(ScriptedModel(script), tools=[pay])
     """)
-    typed = 'go\ny\ngo\nnot now\ngo\n{oops\n{"amount": 2}\ngo\n/cancel\n'
+    typed = 'go\ny\ngo\nok\nn not now\ngo\n{oops\n{"amount": 2}\ngo\n/cancel\n'
     chat = folder.perdure("chat", "--agent", "app:agent", input=typed)
     assert chat.returncode == 0 and 'pay {"amount": 9}' in chat.stderr
     assert all(text in chat.stdout for text in ("paid 9", "Their reason: not now", "paid 2"))

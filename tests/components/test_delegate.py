@@ -212,3 +212,52 @@ def test_a_task_is_never_mined_and_forgetting_the_parent_takes_its_children(make
     with perdure.open(store) as opened:
         assert len(opened.forget(user="local", thread="t").threads) == 3
     assert traces(store, "zq") == []
+
+
+@pytest.mark.parametrize("how", ["cancel", "deploy"])
+def test_an_abandoned_child_is_ended_and_what_it_spent_still_counts(make, store, how):
+    steps = [Call("step"), Call("step"), Call("gate")]
+    tools = [tool(name="step")(lambda: 1), tool(name="gate", approval=True)(lambda: 1)]
+    kid, budget = make(steps, name="kid", tools=tools), Budget(steps=20, per="thread")
+    agent = make(tasks("a"), components=[Delegate(kid), budget])
+    agent.run_sync("go", thread="t")
+    agent.thread("t").fork_sync(thread="f")
+    make(["ok"]).run_sync("go on", thread="f")
+    assert [child.status for child in children(store)] == ["waiting"]
+    agent.thread("t").cancel_sync() if how == "cancel" else agent.thread("t").approve_sync()
+    with pytest.raises(TurnFailed, match="budget of steps"):
+        make(lambda _: "ok", components=[Budget(steps=4, per="thread")]).run_sync(
+            "go on", thread="t"
+        )
+    assert [child.status for child in children(store)] == ["idle"]
+
+
+def test_a_child_with_no_price_cannot_spend_under_a_limit_of_cost(make):
+    inner = ScriptedModel(["report"])
+    agent = make(tasks("a"), components=[Delegate(make(inner, name="kid"), budget=Budget(cost=1))])
+    assert "price of" in agent.run_sync("go").output and inner.requests == []
+
+
+def test_a_child_goes_on_when_its_parent_is_given_more_time(make):
+    inner = ScriptedModel(lambda request: forever() if stuck else "report")
+    agent, stuck = (
+        make(tasks("a"), components=[Delegate(make(inner, name="kid")), Budget(seconds=0.3)]),
+        True,
+    )
+    with pytest.raises(TurnFailed, match="seconds"):
+        agent.run_sync("go", thread="t")
+    stuck = False
+    assert agent.resume_sync("t", budget=Budget(seconds=600)).output == "report"
+
+
+def test_only_its_parent_runs_a_child_and_one_that_was_erased_is_not_started_again(make, store):
+    inner = ScriptedModel(once(Call("gate")))
+    kid = make(inner, name="kid", tools=[tool(name="gate", approval=True)(lambda: 1)])
+    agent = make(tasks("a"), components=[Delegate(kid)])
+    agent.run_sync("go", thread="t")
+    with pytest.raises(InputError, match="child's"):
+        kid.resume_sync(children(store)[0].id)
+    with perdure.open(store) as opened:
+        opened.forget(user="local", thread=children(store)[0].id)
+    agent.thread("t").deny_sync()
+    assert "erased" in agent.resume_sync("t").output and len(inner.requests) == 1

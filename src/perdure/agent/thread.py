@@ -12,6 +12,7 @@ from perdure.agent.history import find_thread
 from perdure.agent.reply import Reply, T
 from perdure.agent.stored import StoredThread
 from perdure.core import events as ev
+from perdure.core.event import Source
 from perdure.core.log import LogInfo
 from perdure.errors import ConfigError, InputError
 from perdure.models.model import Model
@@ -28,6 +29,8 @@ R = TypeVar("R")
 
 
 def require_agent(log: LogInfo, name: str) -> LogInfo:
+    if log.parent:
+        raise InputError(f"Thread {log.name!r} is a child's. Use the thread that started it.")
     if log.agent not in (name, ""):  # an imported thread has none until one runs it
         raise ConfigError(
             f"Thread {log.name!r} belongs to the agent {log.agent!r}, and this one is {name!r}. "
@@ -94,7 +97,8 @@ class Thread(StoredThread, Generic[T]):
                 new = replace(new, files=sent.files, output=self._agent._contract)
             else:
                 raise InputError(f"{message_id!r} is not a user's message, so it cannot be edited.")
-            new = replace(new, model=await _picked(engine, model) or new.model)
+            carried = (Source(old.seq, old.seq),) * bool(new.files or new.context != "null")
+            new = replace(new, model=await _picked(engine, model) or new.model, sources=carried)
             await branches.rewind(engine.store, log, old, new)
             return await self._agent._await_turn(self.id, self.user, new)
 

@@ -37,7 +37,7 @@ HELP = """\
 /memory   list what is remembered about you
 /undo     take back the latest change to that
 /exit     leave (or Ctrl-D). Ctrl-C stops a turn and keeps the thread."""
-_APPROVE = "Run {}? y, n, a reason to deny it, or other arguments as JSON."
+_APPROVE = "Run {}? y; or n, with a reason if you like; or other arguments as JSON."
 _PROMPTS = {
     "approval": _APPROVE,
     "rerun": _APPROVE,
@@ -171,8 +171,8 @@ class _Chat:
                 await thread.approve(pending.id)
             elif line.startswith("{"):
                 await thread.approve(pending.id, arguments=parse_json(line))
-            else:
-                await thread.deny(pending.id, "" if word in ("n", "no") else line)
+            elif word.split()[0].rstrip(",:") in ("n", "no"):
+                await thread.deny(pending.id, line.partition(" ")[2].strip())
         except PerdureError as error:
             report(error)
         except ValueError as error:

@@ -19,7 +19,7 @@ from perdure.core.log import THREAD
 from perdure.core.spending import Allowance
 from perdure.core.thread import Thread
 from perdure.core.tool import Approval, Found, OwnTool, Place, Tool, Traits
-from perdure.errors import ConfigError
+from perdure.errors import ConfigError, NotFound
 
 TASK = "task"  # the id of a child's one message
 DESCRIPTION = (
@@ -130,6 +130,8 @@ class Delegate(Component[None]):
         started = ev.ChildStarted(place.reply, place.index, child.name, name)
         try:
             thread = await runtime.run_child(child._blueprint, started, task, answers)
+        except NotFound:
+            return Found("This task's thread has been erased, and its work with it.", error=True)
         except ConfigError as error:
             error.add_note(f"It came from the child agent {child.name!r}. Fix it, then resume.")
             raise
@@ -151,6 +153,7 @@ def _share(moment: Moment) -> Allowance:
     tools = [moment.tool(call.name) for call, result in calls if result is None]
     if left.tool_calls is not None:
         left = replace(left, tool_calls=left.tool_calls - len(tools))
+    left = replace(left, seconds=None)  # the parent's own deadline stops them, and can be lifted
     return left.shared(max(1, sum(bool(tool and tool.traits.durable) for tool in tools)))
 
 
@@ -172,7 +175,9 @@ async def _report(runtime: Runtime, log: str, thread: Thread, prefix: str, agent
     record = cast(Record, await runtime.logs.find(log, key))
     end = cast(ev.TurnEnded | ev.TurnFailed, record.event)
     usage = end.usage if isinstance(end, ev.TurnEnded) else thread.open_turn().usage
-    spent = Found("", usage=usage, steps=thread.spent.steps, tool_calls=thread.spent.tool_calls)
+    spent = Found(
+        "", reported=True, usage=usage, steps=thread.spent.steps, tool_calls=thread.spent.tool_calls
+    )
     if isinstance(end, ev.TurnFailed):
         return replace(spent, text=f"{agent} failed ({end.cause}): {end.detail}", error=True)
     if end.status != "completed":

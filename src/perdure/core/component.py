@@ -66,8 +66,11 @@ class Runtime(Protocol):
     ) -> Thread:
         """Take a child's turn as far as it goes: to its end, a failure or a person.
 
-        `child` is an agent's blueprint. The thread's state is returned.
+        `child` is an agent's blueprint. The thread's state is returned, unless it is NotFound.
         """
+
+    async def abandon_child(self, thread: str) -> ev.ChildAbandoned:
+        """End a child's turn, if it has not ended, and add up what it spent."""
 
     async def finish_follow_ups(self, timeout_s: float) -> None:
         """Wait for follow-up work in the user's threads: this agent's, and any under way."""

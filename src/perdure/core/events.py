@@ -263,6 +263,16 @@ class TurnEnded(Event, frozen=True):
         return end_key(self.turn)
 
 
+@stored("ChildAbandoned")
+class ChildAbandoned(Event, frozen=True):
+    """A child whose call got its result in another way has been ended, and had spent this."""
+
+    thread: str
+    usage: Usage
+    steps: int
+    tool_calls: int
+
+
 # Branches
 
 
@@ -568,7 +578,8 @@ class ToolReturned(_Shown, frozen=True):
     files: Content[tuple[File, ...]] = ()
     echo: bool = False
     stay: Stay = ""
-    usage: Usage = _NO_USAGE  # with `steps` and `tool_calls`, what a child spent
+    reported: bool = False  # by a child
+    usage: Usage = _NO_USAGE  # with `steps` and `tool_calls`, what that spent
     steps: int = 0
     tool_calls: int = 0
 

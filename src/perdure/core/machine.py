@@ -36,8 +36,10 @@ from perdure.core.event import Event
 from perdure.core.mount import Fold
 from perdure.core.request import ModelInfo
 from perdure.core.thread import OVER_BUDGET, Attempts, Thread, Turn
+from perdure.core.tool import Place
 from perdure.errors import ConfigError
 
+NOT_RUN = "The turn ended while this call waited for a person, so it was not run."
 UNKNOWN_OUTCOME = "The turn ended before this call returned. It may or may not have taken effect."
 
 
@@ -122,7 +124,6 @@ async def _resolve_pick(turn: Turn, runtime: Runtime) -> Sequence[Event]:
 
 
 def over_budget(turn: Turn, measure: str) -> ev.TurnFailed:
-    spent, amount = getattr(turn.spent, measure), ".4f" if measure == "cost" else ",.0f"
     remedy = (
         "The parent gave it no more."
         if turn.message.allowance
@@ -131,7 +132,7 @@ def over_budget(turn: Turn, measure: str) -> ev.TurnFailed:
     return fail(
         turn,
         OVER_BUDGET,
-        f"The budget of {measure} ran out, with {spent:{amount}} spent in this turn. {remedy}",
+        f"The budget of {measure} ran out. {remedy}",
     )
 
 
@@ -157,8 +158,17 @@ def end(
     turn: Turn, status: Literal["cancelled", "closed"], why: str = UNKNOWN_OUTCOME
 ) -> list[Event]:
     results = enumerate(turn.exchange.results) if turn.exchange else ()
+    held = [
+        f"{asked.ask}-" for asked in turn.pending() if asked.kind != "rerun" and not asked.child
+    ]
+
+    def said(place: Place) -> str:
+        return NOT_RUN if any(ask.startswith(f"{place.ask}-") for ask in held) else why
+
     unanswered = [
-        ev.ToolReturned(turn.exchange.reply, index, error=True, text=why)
+        ev.ToolReturned(
+            turn.exchange.reply, index, error=True, text=said(Place(turn.exchange.reply, index))
+        )
         for index, result in results
         if turn.exchange and result is None
     ]
@@ -185,6 +195,9 @@ def _request(fold: Fold, moment: Moment, turn: Turn) -> Plan:
     cause, detail = why_stuck(turn.attempts, models, limits)
     if cause:
         return [fail(turn, cause, detail)]
+    if left and left.cost is not None and models[0].prices is None:
+        detail = f"The price of {models[0].id} is not known, so a budget of cost cannot be kept."
+        return [fail(turn, OVER_BUDGET, f"{detail} Pass Model(..., prices=Prices(...)).")]
     if work := _setup(fold, moment):
         return work
     for component, state in fold.parts:

@@ -50,6 +50,6 @@ class Allowance(Struct, frozen=True, omit_defaults=True):
         return replace(self, **{k: min(v, own.get(k, math.inf)) for k, v in other.limits().items()})
 
     def shared(self, count: int) -> "Allowance":
-        """One of `count` equal parts, for work that runs side by side and so shares its time."""
-        parts = {k: v / count for k, v in self.limits().items() if k != "seconds"}
+        """One of `count` equal parts."""
+        parts = {k: v / count for k, v in self.limits().items()}
         return replace(self, **{k: v if k == "cost" else math.floor(v) for k, v in parts.items()})

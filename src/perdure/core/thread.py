@@ -245,12 +245,16 @@ class Thread(Struct):
         self.last_turn = message.seq
         sent = replace(message.event, model=message.event.model or self.model)
         self.turn = Turn(message.seq, sent, message.at_ms, record.seq, record.at_ms, [message.seq])
-        self._show(message)
+        if message.seq not in self.cancelled:
+            self._show(message)
 
     def _turn_joined(self, record: Record, event: ev.TurnJoined) -> None:
         index = [message.seq for message in self.inbox].index(event.message)
         self.open_turn().messages.append(event.message)
         self._show(self.inbox.pop(index))
+
+    def _child_abandoned(self, record: Record, event: ev.ChildAbandoned) -> None:
+        self.spent.add(event.usage, event.steps, event.tool_calls)
 
     def _forked(self, record: Record, event: ev.Forked) -> None:
         if self.turn:
@@ -286,7 +290,7 @@ class Thread(Struct):
         turn = self.open_turn()
         if turn.exchange:
             raise ValueError(f"turn {turn.id} ends with a tool call unanswered")
-        if event.status != "completed":
+        if event.status != "completed" and self.view.index(turn.id) is not None:
             self.view.add(Entry(record.seq, "assistant", NO_ANSWER[event.status], "note"))
             self.view.anchor = None
             self.view.leftovers |= {entry for entry in self.view.fresh if not turn.is_past(entry)}
@@ -470,6 +474,7 @@ _RULES: dict[type, Callable[[Thread, Record, Any], None]] = {
     ev.TurnStarted: Thread._turn_started,
     ev.TurnJoined: Thread._turn_joined,
     ev.TurnTakenUp: Thread._turn_taken_up,
+    ev.ChildAbandoned: Thread._child_abandoned,
     ev.Forked: Thread._forked,
     ev.Rewound: Thread._rewound,
     ev.EntryRestored: Thread._entry_restored,

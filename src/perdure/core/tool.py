@@ -58,6 +58,7 @@ class Found(Struct, frozen=True):
     sources: tuple[Source, ...] = ()
     files: tuple[File, ...] = ()
     error: bool = False
+    reported: bool = False
     usage: Usage = _NO_USAGE
     steps: int = 0
     tool_calls: int = 0

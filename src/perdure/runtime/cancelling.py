@@ -11,6 +11,7 @@ from perdure.core import events as ev
 from perdure.core import machine
 from perdure.core.event import Event, Record
 from perdure.core.log import THREAD, HeadMoved, LogInfo
+from perdure.core.usage import Usage
 from perdure.runtime.engine import POLL_S
 from perdure.runtime.folds import read_thread
 from perdure.runtime.turns import post
@@ -29,6 +30,7 @@ async def cancel(store: Store, log: LogInfo, message_id: str | None = None) -> b
         return False
     await post(store, log.id, ev.CancelRequested(turn := named[0]))
     if turn != next(iter(unfinished)):  # it ends as soon as its turn comes
+        await _put_status_right(store, log)
         return True
     while not (ended := await store.find(log.id, ev.end_key(turn))):
         if lease := await store.acquire(log.id):
@@ -39,6 +41,21 @@ async def cancel(store: Store, log: LogInfo, message_id: str | None = None) -> b
         await cancel(store, child)
     await _put_status_right(store, log)
     return cast(ev.TurnEnded, ended.event).status == "cancelled"
+
+
+async def abandon(store: Store, owner: str, name: str) -> ev.ChildAbandoned:
+    usage, steps, calls, names = Usage(), 0, 0, [name]
+    while names:
+        if (log := await store.find_log(THREAD, owner, names.pop())) is None:
+            continue
+        await cancel(store, log)
+        async for record in store.scan(log.id):
+            if isinstance(event := record.event, ev.ModelReplied | ev.ModelFailed):
+                usage += event.usage
+            names += [event.thread] if isinstance(event, ev.ChildStarted) else []
+            steps += isinstance(event, ev.ModelReplied) and not event.call
+            calls += isinstance(event, ev.ToolReturned)
+    return ev.ChildAbandoned(name, usage, steps, calls)
 
 
 async def _end_unattended(store: Store, lease: Lease, turn: int) -> None:

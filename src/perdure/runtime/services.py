@@ -11,6 +11,7 @@ from perdure.core.event import Event
 from perdure.core.log import THREAD
 from perdure.core.request import ModelInfo
 from perdure.core.thread import Thread
+from perdure.errors import NotFound
 from perdure.runtime.workers import in_thread
 
 if TYPE_CHECKING:
@@ -95,12 +96,18 @@ class Services:
         from perdure.runtime.children import Nursery, run_child
 
         nursery = self.shared(child, lambda: Nursery(child, self.logs))
-        log = await self.logs.open_log(
-            THREAD, self.log.owner, started.thread, agent=started.agent, parent=self.log.id
-        )
+        place = (THREAD, self.log.owner, started.thread)
         if not await self.logs.find(self.log.id, started.key()):
+            await self.logs.open_log(*place, agent=started.agent, parent=self.log.id)
             await self.record(started)
+        if (log := await self.logs.find_log(*place)) is None:
+            raise NotFound(f"The thread {started.thread!r} has been erased.")
         return await run_child(await nursery.engine(), log, task, answers, self._runner.audience)
+
+    async def abandon_child(self, thread: str) -> ev.ChildAbandoned:
+        from perdure.runtime.cancelling import abandon
+
+        return await abandon(self.logs, self.log.owner, thread)
 
     async def finish_follow_ups(self, timeout_s: float) -> None:
         await self._host.finish_follow_ups(self._runner, timeout_s)

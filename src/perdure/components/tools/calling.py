@@ -158,6 +158,7 @@ def returned(place: Place, found: Found, traits: Traits | None = None) -> ev.Too
         files=found.files,
         echo=bool(traits and traits.echo),
         stay="transient" if traits and traits.transient else "",
+        reported=found.reported,
         usage=found.usage,
         steps=found.steps,
         tool_calls=found.tool_calls,

@@ -18,7 +18,8 @@ from perdure.components.tools.calling import Calling, returned
 from perdure.components.tools.events import Progress, ToolInterrupted, ToolStarted, fold_progress
 from perdure.components.tools.function import FunctionTool
 from perdure.components.tools.gates import Cleared, judge
-from perdure.core.component import Component, Effect, Moment, Runtime, Work
+from perdure.core import events as ev
+from perdure.core.component import CHORE, Component, Effect, Moment, Runtime, Work
 from perdure.core.event import Event, Record
 from perdure.core.machine import over_budget
 from perdure.core.thread import Thread, Turn
@@ -30,6 +31,8 @@ _FRESH = Progress()
 
 class _State(Struct):
     calls: dict[int, Progress] = field(default_factory=dict)  # by index
+    children: dict[int, str] = field(default_factory=dict)  # their threads
+    abandoned: list[str] = field(default_factory=list)
 
 
 class Tools(Component[_State]):
@@ -52,7 +55,22 @@ class Tools(Component[_State]):
         return own
 
     def fold(self, state: _State, record: Record, thread: Thread) -> None:
-        fold_progress(state.calls, record.event)
+        fold_progress(state.calls, event := record.event)
+        if type(event) is ev.ChildStarted:
+            state.children[event.index] = event.thread
+        elif type(event) is ev.ToolReturned and (child := state.children.pop(event.index, "")):
+            state.abandoned += [] if event.reported else [child]
+        elif type(event) is ev.ChildAbandoned:
+            state.abandoned.remove(event.thread)
+        elif type(event) is ev.Forked:  # they are still the source's
+            state.abandoned.clear()
+
+    def prepare(self, state: _State, moment: Moment) -> Work:
+        return [
+            Effect(CHORE + child, functools.partial(_abandon, child)) for child in state.abandoned
+        ]
+
+    chores = prepare
 
     def respond(self, state: _State, moment: Moment) -> Work:
         if (exchange := moment.turn.exchange) is None:
@@ -103,6 +121,10 @@ class Tools(Component[_State]):
         if self._make_deps is None:
             return self._given_deps
         return await runtime.once("deps", functools.partial(self._make_deps, runtime, turn))
+
+
+async def _abandon(child: str, runtime: Runtime) -> list[Event]:
+    return [await runtime.abandon_child(child)]
 
 
 def _key(index: int) -> str:

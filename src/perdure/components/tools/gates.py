@@ -5,6 +5,7 @@ had, for one start. Anything else is asked again.
 """
 
 import inspect
+import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -62,7 +63,9 @@ def judge(
     if tool is None:
         names = ", ".join(spec.name for spec in moment.thread.view.tools) or "none"
         missing = f"There is no tool named {clip(call.name, 200)!r}. The tools are: {names}."
-        return Found(UNKNOWN if progress.starts else missing, error=True)
+        return Found(
+            f"{missing} Part of its work may be done." if progress.starts else missing, error=True
+        )
     if call.unreadable:
         shown = clip(call.unreadable, 500)
         return Found(f"The arguments are not a JSON object: {shown}\nCall it again.", error=True)
@@ -104,13 +107,14 @@ def hold(
 
 
 async def who_must_approve(tool: Tool, arguments: dict[str, Any]) -> int:
-    """A rule that raises has not said no, so a person decides."""
+    """A rule that raises might have asked for an operator, so one must decide."""
     rule: Any = tool.traits.approval
     if callable(rule):
         try:
             rule = await result_of(partial(rule, arguments))
         except Exception:
-            rule = True
+            logging.getLogger("perdure").exception("The approval rule of %s raised", tool.spec.name)
+            rule = "operator"
     return OPERATOR if rule == "operator" else USER if rule else NOBODY
 
 
