@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from perdure.core.usage import Prices as Prices
     from perdure.core.usage import Usage as Usage
     from perdure.errors import ConfigError as ConfigError
+    from perdure.errors import Conflict as Conflict
     from perdure.errors import InputError as InputError
     from perdure.errors import NoOutput as NoOutput
     from perdure.errors import NotFound as NotFound
@@ -52,7 +53,8 @@ _MODULES = {
     "components.tools.signature": "ToolContext",
     "core.limits": "Limits",
     "core.usage": "Prices Usage",
-    "errors": "ConfigError InputError NoOutput NotFound PerdureError StoreError TurnFailed",
+    "errors": "ConfigError Conflict InputError NoOutput NotFound PerdureError StoreError "
+    "TurnFailed",
     "models.attachments": "Attachment",
     "models.endpoint": "Timeouts",
     "models.model": "Model",

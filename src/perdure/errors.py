@@ -13,6 +13,10 @@ class InputError(PerdureError):
     """A message, an id or another argument was refused. Nothing was stored."""
 
 
+class Conflict(InputError):
+    """An edit was made on a version that is no longer the latest. Nothing was stored."""
+
+
 class NotFound(PerdureError):
     """No such thread or store."""
 

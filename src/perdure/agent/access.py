@@ -15,6 +15,7 @@ from perdure.agent.memories import Memories
 from perdure.agent.reply import Pending, as_pending
 from perdure.agent.search import Hit, search_threads
 from perdure.agent.stored import StoredThread
+from perdure.agent.stories import UserStories
 from perdure.core.log import THREAD
 from perdure.errors import NotFound
 from perdure.runtime import answers
@@ -42,7 +43,7 @@ class ThreadInfo:
     parent: str | None  # the thread whose child this is
 
 
-class AsyncStore(Memories, UserFiles):
+class AsyncStore(Memories, UserFiles, UserStories):
     """What `async with perdure.open(...)` gives. It can be passed to an agent as `store`."""
 
     def __init__(self, store: Store) -> None:
@@ -193,6 +194,17 @@ class BlockingStore:
         self.upload = blocking.wrap(opened.upload)
         self.write_file = blocking.wrap(opened.write_file)
         self.explain = blocking.wrap(opened.explain)
+        self.stories = blocking.wrap(opened.stories)
+        self.story = blocking.wrap(opened.story)
+        self.story_versions = blocking.wrap(opened.story_versions)
+        self.write_story = blocking.wrap(opened.write_story)
+        self.restore_story = blocking.wrap(opened.restore_story)
+        self.refresh_story = blocking.wrap(opened.refresh_story)
+        self.publish_story = blocking.wrap(opened.publish_story)
+        self.set_story_view = blocking.wrap(opened.set_story_view)
+        self.diff_story = blocking.wrap(opened.diff_story)
+        self.story_html = blocking.wrap(opened.story_html)
+        self.thread_from_story = blocking.wrap(opened.thread_from_story)
         self.verify = blocking.wrap(opened.verify)
 
     def export_messages(

@@ -14,6 +14,8 @@ from perdure.components.files.shelf import own_path, read_shelf
 from perdure.components.memory import upkeep
 from perdure.components.memory.book import IN_FORCE, gist, read_book
 from perdure.components.memory.events import MEMORY, MemoryWritten
+from perdure.components.paths import split_path
+from perdure.components.stories.library import STORIES, read_library
 from perdure.core.event import Source, works
 from perdure.core.log import THREAD
 from perdure.errors import InputError, NotFound, StoreError
@@ -91,6 +93,9 @@ async def forget(store: Store, user: str, scope: Scope, dry_run: bool) -> Forgot
 
 
 async def _versions(store: Store, user: str, path: str) -> tuple[Source, ...]:
+    if split_path(path)[0] == STORIES:
+        versions = (await read_library(store, user)).find(path).versions.values()
+        return tuple(version.source for version in versions)
     shelf = await read_shelf(store, user)
     return tuple(version.source for version in shelf.versions[shelf.find(own_path(path)).path])
 

@@ -27,6 +27,7 @@ _MODULES = {
     "memory": "memory",
     "forget": "forget",
     "files": "project",
+    "stories": "stories",
     "models": "models",
     "verify": "verify",
 }

@@ -8,6 +8,7 @@ from perdure.components.memory.component import Memory
 from perdure.components.output.component import Output
 from perdure.components.project_context import Context
 from perdure.components.skills.component import Skills
+from perdure.components.stories.component import Stories
 from perdure.components.suggestions import Suggestions
 
 __all__ = [
@@ -19,5 +20,6 @@ __all__ = [
     "Memory",
     "Output",
     "Skills",
+    "Stories",
     "Suggestions",
 ]

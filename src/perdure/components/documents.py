@@ -21,7 +21,7 @@ MAX_CELLS = 20_000_000
 CONVERTED = (".pdf", ".docx", ".xlsx", ".xlsm")
 
 _OLE = b"\xd0\xcf\x11\xe0"  # an encrypted Office file, or one in the format before 2007
-_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?r="([A-Z]{1,3})(\d{1,7})"[^>]*[^/]>')
+_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?r="([A-Z]{1,3})(\d{1,7})"[^>]*(?<!/)>')
 _PDFIUM = threading.Lock()  # it is not safe in threads
 
 

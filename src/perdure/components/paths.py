@@ -74,6 +74,15 @@ def lines_of(text: str) -> list[str]:
     return re.split(r"\r\n|\r|\n", text.removesuffix("\n").removesuffix("\r")) if text else []
 
 
+def replaced_once(text: str, old: str, new: str) -> str:
+    ending = "\r\n" if "\r\n" in text and "\r" not in old else "\n"
+    old, new = (part.replace("\n", ending) for part in (old, new))
+    if not old or (count := text.count(old)) != 1:
+        found = f"occurs {count} times" if old else "is empty"
+        raise InputError(f"old {found}. Read the text, and give a passage that occurs once.")
+    return text.replace(old, new)
+
+
 def page(path: str, text: str, start: int, end: int) -> str:
     lines, first = lines_of(text), max(1, start)
     if first > max(1, len(lines)) or 0 < end < first:

@@ -29,7 +29,7 @@ from perdure.store.location import (
 )
 
 ROLES = ("main", "side", "summary", "extraction", "review")
-_TABLES = ("memory", "compaction", "files", "skills", "suggestions", "explore", "budget")
+_TABLES = ("memory", "compaction", "files", "skills", "stories", "suggestions", "explore", "budget")
 _KNOWN = ("name", "tools", "prompt", "models", "limits", "mcp", *_TABLES)
 
 
@@ -130,6 +130,8 @@ class Project:
                 if folder.exists() or "folder" in found
                 else ()
             )
+        if found := self._on("stories"):
+            yield found.build(parts.Stories, "enabled")
         if found := self._on("suggestions"):
             yield found.build(parts.Suggestions, "enabled")
         if found := self._on("explore"):

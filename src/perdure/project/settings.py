@@ -76,7 +76,8 @@ class Table:
         """Call `make` with the settings that are its parameters. `given` ones take their place."""
         parameters = inspect.signature(make).parameters
         self.only([*parameters, *also])
-        own = {key: self.get(key) for key in parameters if key in self and key not in given}
+        kinds = {key: bool if type(p.default) is bool else object for key, p in parameters.items()}
+        own = {key: self.get(key, kinds[key]) for key in kinds if key in self and key not in given}
         try:
             return make(**own, **given)
         except (ConfigError, TypeError, ValueError) as error:

@@ -75,15 +75,14 @@ class Room(NamedTuple):
                 return clips
         if clips := trimming.clip_to_fit(entries, self.limit, settings, MIN_CLIP_CHARS):
             return clips
-        notes = [replace(e, stay="") if e.kind == "note" else e for e in entries]
-        if not span.new and (clips := self._clip_all(notes, settings)):  # a skill, or a story
-            return clips
         whole = span if span.new else choose_span(entries, span.own, 0, 0)
         return whole if whole.new else ()
 
     def _clip_all(self, entries: Sequence[Entry], settings: CompactionSettings) -> list[Event]:
+        """A pinned note, such as a skill or a story, is spared only while it fits."""
         room = int(MESSAGE_SHARE * self.limit)
-        return trimming.clip_to_fit(entries, room, settings, MIN_CLIP_CHARS)
+        loose = [replace(entry, stay="") if entry.kind == "note" else entry for entry in entries]
+        return trimming.clip_to_fit(loose, room, settings, MIN_CLIP_CHARS)
 
 
 def _unread(view: View) -> list[Entry]:

@@ -17,7 +17,7 @@ from perdure.components.files.shelf import (
     read_shelf,
     write,
 )
-from perdure.components.paths import Document, Listed, describe
+from perdure.components.paths import Document, Listed, describe, replaced_once
 from perdure.components.tools.results import stored_files
 from perdure.core import events as ev
 from perdure.core.component import Component, Effect, Moment, Runtime, Work
@@ -173,15 +173,8 @@ async def _edit(runtime: Runtime, moment: Moment, place: Place, given: _Edit) ->
     async def change(shelf: Shelf) -> tuple[str, bytes, tuple[Source, ...]]:
         version = shelf.find(path)
         text = documents.plain_text(path, await runtime.logs.get_object(version.digest))
-        ending = "\r\n" if "\r\n" in text and "\r" not in given.old else "\n"
-        old, new = (part.replace("\n", ending) for part in (given.old, given.new))
-        if not old or (count := text.count(old)) != 1:
-            found = f"occurs {count} times" if old else "is empty"
-            raise InputError(
-                f"old {found}. Read files/{path}, and give a passage that occurs once."
-            )
         reply = Source(place.reply, place.reply, runtime.log.id)
-        return path, text.replace(old, new).encode(), (reply, version.source)
+        return path, replaced_once(text, given.old, given.new).encode(), (reply, version.source)
 
     return await _written(runtime, place, change)
 

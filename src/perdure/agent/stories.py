@@ -1,0 +1,146 @@
+"""A user's stories, for their own code."""
+
+import difflib
+import json
+from dataclasses import dataclass
+from datetime import datetime
+from functools import partial
+from typing import Any
+
+from perdure.agent import inputs
+from perdure.agent.history import moment
+from perdure.agent.inputs import checked_user
+from perdure.components.results import Querier
+from perdure.components.stories import library
+from perdure.components.stories.component import note_of
+from perdure.components.stories.library import Author, Edit, StoryPublished, StoryViewed
+from perdure.components.stories.page import render
+from perdure.core.log import THREAD, HeadMoved
+from perdure.errors import InputError, NotFound
+from perdure.store.contract import Store
+
+
+@dataclass(frozen=True, slots=True)
+class Story:
+    """One version. `view` is the reader's state, which all of a story's versions share."""
+
+    name: str
+    version: int
+    text: str
+    by: Author
+    at: datetime
+    published: bool
+    view: Any
+
+
+class UserStories:
+    """The methods of an open store that deal with stories. The latest version is the draft."""
+
+    _store: Store
+
+    async def stories(self, *, user: str | None = None) -> list[Story]:
+        found = await library.read_library(self._store, checked_user(user))
+        return [_seen(story, None) for _, story in sorted(found.stories.items())]
+
+    async def story(
+        self,
+        name: str,
+        *,
+        version: int | None = None,
+        published: bool = False,
+        user: str | None = None,
+    ) -> Story:
+        """The draft, or that version, or the one that was published last."""
+        story = await self._story(name, user)
+        if published and not story.published:
+            raise NotFound(f"The story {name!r} has not been published. Publish it first.")
+        return _seen(story, story.published[-1] if published else version)
+
+    async def story_versions(self, name: str, *, user: str | None = None) -> list[Story]:
+        story = await self._story(name, user)
+        return [_seen(story, number) for number in story.versions]
+
+    async def write_story(
+        self, name: str, text: str, *, version: int = 0, user: str | None = None
+    ) -> Story:
+        """`version` is the one that was edited. Raises Conflict if it is no longer the latest."""
+
+        async def make(_: str) -> str:
+            return text
+
+        written = await library.write(
+            self._store, checked_user(user), Edit(name, version, "user"), make
+        )
+        return await self.story(name, version=written.number, user=user)
+
+    async def restore_story(self, name: str, version: int, *, user: str | None = None) -> Story:
+        """Make an earlier version's text the draft, as a new version."""
+        story = await self._story(name, user)
+        return await self.write_story(
+            name, story.version(version).text, version=story.draft.number, user=user
+        )
+
+    async def refresh_story(self, name: str, sql: Querier, *, user: str | None = None) -> Story:
+        """Run the queries of its tables and charts again, on an `SQL` component."""
+        if not isinstance(sql, Querier):
+            raise InputError("refresh_story takes the agent's SQL component, to run queries on.")
+        owner, draft = checked_user(user), (await self._story(name, user)).draft
+        make = partial(library.refreshed, self._store, owner, sql, sources=())
+        written = await library.write(self._store, owner, Edit(name, draft.number, "user"), make)
+        return await self.story(name, version=written.number, user=user)
+
+    async def publish_story(
+        self, name: str, *, version: int | None = None, user: str | None = None
+    ) -> Story:
+        """Mark a version, by default the draft, as the one for readers."""
+        chosen = (await self._story(name, user)).version(version)
+        event = StoryPublished(chosen.number, chosen.name, sources=(chosen.source,))
+        await self._store.append(chosen.source.log, [event])
+        return await self.story(name, version=chosen.number, user=user)
+
+    async def set_story_view(self, name: str, view: Any, *, user: str | None = None) -> None:
+        """Keep JSON, such as sort orders, that makes no version and that the model never sees."""
+        draft = (await self._story(name, user)).draft
+        event = StoryViewed(draft.name, inputs.checked_json(view, "view"), sources=(draft.source,))
+        await self._store.append(draft.source.log, [event])
+
+    async def diff_story(
+        self, name: str, old: int | None = None, new: int | None = None, *, user: str | None = None
+    ) -> str:
+        """A unified diff. By default, of the draft against the version before it."""
+        story = await self._story(name, user)
+        after = story.version(new)
+        before = story.version(max(1, after.number - 1) if old is None else old)
+        texts = (before.text.splitlines(), after.text.splitlines())
+        labels = (f"version {before.number}", f"version {after.number}")
+        return "\n".join(difflib.unified_diff(*texts, *labels, lineterm=""))
+
+    async def story_html(
+        self, name: str, *, version: int | None = None, user: str | None = None
+    ) -> str:
+        """One page that needs no other file, with the query behind each result."""
+        chosen = (await self._story(name, user)).version(version)
+        return await render(self._store, checked_user(user), chosen)
+
+    async def thread_from_story(
+        self, name: str, *, thread: str | None = None, user: str | None = None
+    ) -> str:
+        """Start a thread that has the story in view, and return its id."""
+        draft = (await self._story(name, user)).draft
+        id = inputs.new_thread_id() if thread is None else inputs.checked_id(thread, "thread")
+        log = await self._store.open_log(THREAD, checked_user(user), id)
+        try:
+            await self._store.append(log.id, [note_of(draft)], expected_head=0)
+        except HeadMoved:
+            raise InputError(f"There is a thread {id!r} already. Choose another id.") from None
+        return id
+
+    async def _story(self, name: str, user: str | None) -> library.Story:
+        return (await library.read_library(self._store, checked_user(user))).find(name)
+
+
+def _seen(story: library.Story, number: int | None) -> Story:
+    name, number, text, by, at_ms, _ = story.version(number)
+    return Story(
+        name, number, text, by, moment(at_ms), number in story.published, json.loads(story.view)
+    )

@@ -1,0 +1,1 @@
+"""Stories: versioned Markdown reports, with tables and charts bound to query results."""

@@ -1,0 +1,207 @@
+"""A user's stories: one log of versions. An edit names the version that it was made on."""
+
+import contextlib
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from perdure.components.paths import checked_path
+from perdure.components.results import Querier, Result, find_result
+from perdure.components.stories.blocks import blocks, bound_results
+from perdure.core.event import Content, Event, Source, stored
+from perdure.core.log import THREAD, HeadMoved, Logs
+from perdure.core.text import clean
+from perdure.errors import Conflict, InputError, NotFound
+
+STORIES = "stories"  # the kind of log
+MAX_CHARS = 200_000
+
+Author = Literal["model", "user"]
+
+_NAME = re.compile(r"\w[\w-]{0,79}")
+_RESULT_ID = re.compile(r"\br\d{1,9}\b")
+
+
+@stored("StoryWritten")
+class StoryWritten(Event, frozen=True):
+    """`name` is empty only once erased. `once` is the key of the call that wrote it."""
+
+    number: int
+    by: Author
+    once: str | None = None
+    name: Content[str] = ""
+    text: Content[str] = ""
+
+    work = True
+
+    def key(self) -> str | None:
+        return self.once
+
+
+@stored("StoryPublished")
+class StoryPublished(Event, frozen=True):
+    number: int
+    name: Content[str] = ""
+
+
+@stored("StoryViewed")
+class StoryViewed(Event, frozen=True):
+    """How a reader has the story on their screen, as JSON. It never enters a prompt."""
+
+    name: Content[str] = ""
+    state: Content[str] = "null"
+
+
+@stored("StoriesOutdated", ignorable=True)
+class StoriesOutdated(Event, frozen=True):
+    """Input to a thread: look at the user's stories again before the next request."""
+
+
+class Version(NamedTuple):
+    name: str
+    number: int
+    text: str
+    by: Author
+    at_ms: int
+    source: Source
+
+
+@dataclass(slots=True)
+class Story:
+    versions: dict[int, Version] = field(default_factory=dict)  # the last is the draft
+    published: list[int] = field(default_factory=list)
+    view: str = "null"
+
+    @property
+    def draft(self) -> Version:
+        return next(reversed(self.versions.values()))
+
+    def version(self, number: int | None) -> Version:
+        if number is not None and number not in self.versions:
+            raise NotFound(
+                f"{self.draft.name} has no version {number}. Its last is {self.draft.number}."
+            )
+        return self.draft if number is None else self.versions[number]
+
+
+class Library(NamedTuple):
+    log: str
+    head: int
+    stories: dict[str, Story]
+
+    def find(self, name: object) -> Story:
+        if (story := self.stories.get(key := story_name(name))) is None:
+            raise NotFound(f"There is no story {key!r}. List the stories to see those there are.")
+        return story
+
+
+def story_name(given: object) -> str:
+    name = (
+        checked_path(given).lower().removeprefix("stories/").removesuffix(".md").replace(" ", "-")
+    )
+    if not _NAME.fullmatch(name):
+        raise InputError("A story's name has 1 to 80 letters, digits, - and _, as in q3-sales.")
+    return name
+
+
+async def read_library(logs: Logs, owner: str) -> Library:
+    log = await logs.find_log(STORIES, owner, "")
+    records = await logs.read(log.id) if log else []
+    library = Library(log.id if log else "", len(records), {})
+    for record in records:
+        event, source = record.event, Source(record.seq, record.seq, library.log)
+        if isinstance(event, StoryWritten) and event.name:
+            version = Version(event.name, event.number, event.text, event.by, record.at_ms, source)
+            library.stories.setdefault(event.name, Story()).versions[event.number] = version
+        elif isinstance(event, StoryPublished) and event.name in library.stories:
+            library.stories[event.name].published.append(event.number)
+        elif isinstance(event, StoryViewed) and event.name in library.stories:
+            library.stories[event.name].view = event.state
+    return library
+
+
+class Edit(NamedTuple):
+    """`base` is the version that it was made on, or 0 for a new story."""
+
+    name: str
+    base: int
+    by: Author
+    once: str | None = None
+    call: Source | None = None  # the model's reply that made it
+
+
+async def write(
+    logs: Logs, owner: str, edit: Edit, make: Callable[[str], Awaitable[str]]
+) -> Version:
+    """Add the version that `make` makes of the draft's text. Raises Conflict if `base` is stale."""
+    name = story_name(edit.name)
+    log = await logs.open_log(STORIES, owner, "", beside=edit.call.log if edit.call else "")
+    if edit.once and await logs.find(log.id, edit.once):
+        return (await read_library(logs, owner)).find(name).version(edit.base + 1)
+    text = ""
+    while True:
+        library = await read_library(logs, owner)
+        draft = library.stories[name].draft if name in library.stories else None
+        _require_current(name, draft, edit.base)
+        text = text or _checked(await make(draft.text if draft else ""))
+        results = await bound_results(logs, owner, text)
+        sources = (
+            edit.call,
+            draft and draft.source,
+            *(result.source for result in results.values()),
+        )
+        event = StoryWritten(
+            edit.base + 1, edit.by, edit.once, name, text, sources=tuple(filter(None, sources))
+        )
+        with contextlib.suppress(HeadMoved):
+            await logs.append(log.id, [event], expected_head=library.head)
+            break
+    for thread in await logs.busy_logs(THREAD, owner):  # any other looks when its next turn starts
+        with contextlib.suppress(NotFound):
+            if not (edit.call and edit.call.log == thread.id):
+                await logs.append(thread.id, [StoriesOutdated()])
+    return (await read_library(logs, owner)).find(name).version(event.number)
+
+
+async def refreshed(
+    logs: Logs, owner: str, sql: Querier, text: str, sources: tuple[Source, ...]
+) -> str:
+    """With its tables and charts on new results. A citation stays with the figure that it backs."""
+    again: dict[str, str] = {}
+
+    async def rerun(result: Result) -> str:
+        if result.id not in again:
+            again[result.id] = result.id
+            for id in _RESULT_ID.findall(result.sql):  # a query may read earlier results
+                if inner := await find_result(logs, owner, id):
+                    await rerun(inner)
+            query = _RESULT_ID.sub(lambda id: again.get(id[0], id[0]), result.sql)
+            fresh = await sql.query(logs, owner, query, sources=(*sources, result.source))
+            again[result.id] = fresh.id
+        return again[result.id]
+
+    results, lines = await bound_results(logs, owner, text), text.split("\n")
+    for spec, first, end in blocks(text):
+        new = f'"result": "{await rerun(results[spec.result])}"'
+        block = re.sub(rf'"result"[ \t]*:[ \t]*"{spec.result}"', new, "\n".join(lines[first:end]))
+        if new not in block:
+            raise InputError(f'At line {first + 1}, write "result": "{spec.result}" on one line.')
+        lines[first:end] = block.split("\n")
+    return "\n".join(lines)
+
+
+def _require_current(name: str, draft: Version | None, base: int) -> None:
+    if draft is None and base:
+        raise NotFound(f"There is no story {name!r}. A new one is written with no version.")
+    if draft and draft.number != base:
+        raise Conflict(
+            f"stories/{name} is at version {draft.number}, by the {draft.by}, so nothing was "
+            "written. Read that version, and make the change to it."
+        )
+
+
+def _checked(text: object) -> str:
+    if not isinstance(text, str) or not text.strip() or len(text) > MAX_CHARS:
+        raise InputError(f"A story is Markdown text of 1 to {MAX_CHARS:,} characters.")
+    return re.sub(r"\r\n?", "\n", clean(text))
