@@ -14,8 +14,10 @@ import asyncio
 import contextlib
 import logging
 import math
+import sys
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
+from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Protocol, TypeVar, cast
@@ -31,6 +33,7 @@ from perdure.core.text import clean
 from perdure.core.thread import Thread
 from perdure.errors import NotFound, StoreError
 from perdure.models.draft import Draft
+from perdure.runtime import tracing
 from perdure.runtime.caller import Caller, Flight
 from perdure.runtime.folds import Folds, catch_up, snapshot_if_useful
 from perdure.runtime.outbox import Encoded, Outbox
@@ -72,6 +75,8 @@ class Audience(Protocol):
     def committed(self, events: Sequence[Event]) -> None: ...
 
     def drafted(self) -> None: ...
+
+    def context(self, turn: int) -> Context | None: ...
 
     def adopt(self, child: "Seat") -> AbstractContextManager[None]: ...
 
@@ -116,6 +121,7 @@ class Runner:
         self._newest = 0  # the highest head that the store has announced
         self._outbox = Outbox()
         self._services = Services(host, self)
+        self._spans = tracing.spans(log, audience.context)
         self._jobs: dict[str, _Job] = {}
         self._outcomes: list[_Outcome] = []
         self._owed: Sequence[Effect] = ()  # follow-ups, as last planned
@@ -195,6 +201,8 @@ class Runner:
         finally:
             unwatch()
             self._services.close()
+            if self._spans:
+                self._spans.close(sys.exception())
 
     # The loop
 
@@ -265,6 +273,8 @@ class Runner:
         for outcome in outcomes:
             if outcome.saved and not outcome.saved.done():
                 outcome.saved.set_result(None)
+        if self._spans:
+            self._spans.committed(batch, self.thread)
         for job in starting:
             self._start(job)
         if batch:
@@ -433,6 +443,9 @@ class Runner:
         self._jobs[job.key] = job
         if job.flight and not job.flight.mark.call:
             self.flight = job.flight
+        if self._spans:
+            mark = job.flight.mark if job.flight else None
+            job.run = self._spans.around(job.run, job.key, mark, job.follow_up, self.thread)
         job.task = asyncio.ensure_future(job.run())
         job.task.add_done_callback(lambda _: self._finish(job))
 

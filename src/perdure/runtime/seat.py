@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 
 from perdure.core import events as ev
@@ -20,6 +21,7 @@ class Waiter:
     live: bool = False  # wake it for every change, and not only for a turn's outcome
     changed: asyncio.Event = field(default_factory=asyncio.Event)
     error: BaseException | None = None
+    context: Context = field(default_factory=copy_context)
 
 
 class Seat:
@@ -48,6 +50,11 @@ class Seat:
     def leave(self, waiter: Waiter) -> None:
         self.waiters.remove(waiter)
         self._wanted = max((other.turn for other in self.waiters), default=0)
+
+    def context(self, turn: int) -> Context | None:
+        """That of the caller who waits for a turn, or else for the nearest one behind it."""
+        waiting = [waiter for waiter in self.waiters if waiter.turn >= turn]
+        return min(waiting, key=lambda waiter: waiter.turn).context if waiting else None
 
     def committed(self, events: Sequence[Event]) -> None:
         outcome = any(type(event) in _OUTCOMES for event in events)
