@@ -139,6 +139,7 @@ async def test_odd_names_are_made_valid_and_arguments_are_checked_without_fetchi
     assert max(map(len, model.requests[0].tools)) == 64
 
 
+@slow
 async def test_many_tools_are_loaded_by_searching(make, stdio, store, folder):
     add_tools(folder, {"sendInvoice": ["Bill a customer.", ANY], "rain": ["The weather.", ANY]})
     searches = [Call("search_tools", {"query": query}) for query in ("invoices", "zebra")]
