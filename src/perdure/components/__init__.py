@@ -4,6 +4,7 @@ from perdure.components.budget import Budget
 from perdure.components.compaction.component import Compaction
 from perdure.components.delegate import Delegate
 from perdure.components.files.component import Files
+from perdure.components.mcp.component import MCP
 from perdure.components.memory.component import Memory
 from perdure.components.output.component import Output
 from perdure.components.project_context import Context
@@ -12,6 +13,7 @@ from perdure.components.stories.component import Stories
 from perdure.components.suggestions import Suggestions
 
 __all__ = [
+    "MCP",
     "Budget",
     "Compaction",
     "Context",
