@@ -29,5 +29,5 @@ lint: .venv/dev.stamp
 	@touch $@
 
 .venv/dev.stamp: pyproject.toml constraints.txt | .venv/pyvenv.cfg
-	$(INSTALL) -e ".[documents,embeddings,local,dev]"
+	$(INSTALL) -e ".[documents,embeddings,local,postgres,sql,dev]"
 	@touch $@

@@ -8,6 +8,7 @@ from typing import Any, Generic, Literal, cast
 
 from typing_extensions import TypeVar
 
+from perdure.components.results import Citation
 from perdure.core import events as ev
 from perdure.core.component import Component
 from perdure.core.event import Event
@@ -65,6 +66,8 @@ class Reply(Generic[T]):
     """What the model had written when the turn was cancelled."""
     suggestions: tuple[str, ...] = ()
     """What the user might ask next, if `Suggestions()` is mounted."""
+    citations: tuple[Citation, ...] = ()
+    """The results that the answer cites, if `SQL()` is mounted. Check that each `exists`."""
     _output: Any = field(default=None, repr=False)
     _json: str = field(default="", repr=False)  # the output, if it is under a contract
 

@@ -71,6 +71,14 @@ def show_pending(reply: Reply[Any]) -> None:
         note(f"Waiting on {pending.id}{who}: {pending.tool} {shown}{again}")
 
 
+def show_citations(reply: Reply[Any]) -> None:
+    for cited in reply.citations:
+        if cited.exists:
+            note(f"[{cited.id}] {one_line(cited.sql or '')}")
+        else:
+            note(f"Warning: the answer cites [{cited.id}], and there is no such result.")
+
+
 def describe_compaction(report: CompactionReport) -> str:
     if not report.entries:
         return "There is too little history for a summary to save anything."

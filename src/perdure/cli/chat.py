@@ -16,7 +16,7 @@ from perdure.agent.inputs import checked_id, checked_user, new_message_id, new_t
 from perdure.agent.memories import Remembered
 from perdure.agent.reply import Pending
 from perdure.agent.thread import require_agent
-from perdure.cli.activity import describe_compaction, show, show_pending, spinner
+from perdure.cli.activity import describe_compaction, show, show_citations, show_pending, spinner
 from perdure.cli.options import agent_options, user_option
 from perdure.cli.output import note, one_line, report
 from perdure.cli.signals import handling, run_command
@@ -201,6 +201,7 @@ class _Chat:
 
         async def follow() -> None:
             reply = await show(events, self._out, ready=True)
+            show_citations(reply)
             for question in reply.suggestions:
                 note(f"  ? {question}")
             if reply.pending:

@@ -13,7 +13,7 @@ from msgspec.structs import asdict
 from perdure.agent.agent import Agent
 from perdure.agent.inputs import checked_text, new_thread_id
 from perdure.agent.reply import Reply
-from perdure.cli.activity import show, show_pending
+from perdure.cli.activity import show, show_citations, show_pending
 from perdure.cli.options import agent_options, json_option, user_option
 from perdure.cli.output import command_line, note, print_json, printable, report
 from perdure.cli.signals import run_command
@@ -146,11 +146,11 @@ def _print_reply(reply: Reply[Any], out: TextIO | None, as_json: bool, user: str
     if as_json:
         row = {"thread": reply.thread, "message_id": reply.message_id, "status": reply.status}
         value = json.loads(output) if reply._json else output
-        print_json(
-            row | {"output": value, "pending": reply.pending, "usage": asdict(reply.usage)}, out
-        )
+        rest = {"pending": reply.pending, "citations": reply.citations}
+        print_json(row | {"output": value, **rest, "usage": asdict(reply.usage)}, out)
     elif out and output is not None:
         print(printable(output) if out.isatty() else output, file=out, flush=True)
+    show_citations(reply)
     if reply.clipped:
         note("The message could not fit, so the model was shown its start and end.")
     if reply.truncated:

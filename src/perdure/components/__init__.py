@@ -8,9 +8,11 @@ from perdure.components.memory.component import Memory
 from perdure.components.output.component import Output
 from perdure.components.project_context import Context
 from perdure.components.skills.component import Skills
+from perdure.components.sql.component import SQL
 from perdure.components.suggestions import Suggestions
 
 __all__ = [
+    "SQL",
     "Budget",
     "Compaction",
     "Context",

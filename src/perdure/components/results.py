@@ -1,11 +1,47 @@
-"""A user's query results. Each is kept whole under an id, such as r3, for others to cite."""
+"""A user's query results. Each is kept whole under an id, such as r3, for others to cite.
 
+The number is the result's position in the user's log, so an id is never given twice.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
-from perdure.core.event import Source
-from perdure.core.log import Logs
+from msgspec.structs import replace
+
+from perdure.components.sql import duck
+from perdure.core.event import Content, Event, Record, Source, stored
+from perdure.core.log import KeyTaken, Logs
+from perdure.errors import NotFound
+from perdure.runtime.workers import in_thread
 
 RESULTS = "results"  # the kind of log
+RESULT_ID = re.compile(r"r[1-9][0-9]{0,8}")
+
+_CITED = re.compile(r"\[\s*(r[0-9]+(?:\s*[,;]\s*r[0-9]+)*)\s*\]", re.IGNORECASE)
+_CODE = re.compile(r"```.*?```", re.DOTALL)
+
+
+@stored("ResultStored")
+class ResultStored(Event, frozen=True):
+    """`digest` names a Parquet object, unless erased. `once` is the key of the call that ran it."""
+
+    rows: int
+    cut: bool = False
+    once: str | None = None
+    sql: Content[str] = ""
+    columns: Content[tuple[tuple[str, str], ...]] = ()
+    notes: Content[tuple[str, ...]] = ()
+    digest: Content[str] = ""
+
+    work = True
+
+    def key(self) -> str | None:
+        return self.once
+
+    def objects(self) -> tuple[str, ...]:
+        return (self.digest,) if self.digest else ()
 
 
 class Result(NamedTuple):
@@ -15,17 +51,70 @@ class Result(NamedTuple):
     row_count: int
     at_ms: int
     source: Source  # what anything made from it must name among its sources
+    digest: str = ""
+    cut: bool = False  # the query had more rows than a result may
+    notes: tuple[str, ...] = ()  # what a reader must know about how its tables were read
+
+
+@dataclass(frozen=True, slots=True)
+class Citation:
+    """A result that an answer cites. `sql` is None if the user has no such result."""
+
+    id: str
+    exists: bool
+    sql: str | None
 
 
 async def find_result(logs: Logs, owner: str, id: str) -> Result | None:
     """None if the user has no such result, or it has been erased."""
-    raise NotImplementedError
+    log = await logs.find_log(RESULTS, owner, "") if RESULT_ID.fullmatch(id) else None
+    records = await logs.read(log.id, int(id[1:]) - 1, limit=1) if log else []
+    return _result(log.id, records[0]) if log and records else None
+
+
+async def result_of_call(logs: Logs, owner: str, once: str) -> Result | None:
+    """What an earlier run of a call stored. Raises NotFound if that has been erased."""
+    log = await logs.find_log(RESULTS, owner, "")
+    if log is None or (record := await logs.find(log.id, once)) is None:
+        return None
+    if (result := _result(log.id, record)) is None:
+        raise NotFound("That result has been erased since the query ran.")
+    return result
+
+
+async def store_result(
+    logs: Logs, owner: str, event: ResultStored, parquet: bytes, *, beside: str = ""
+) -> Result:
+    log = await logs.open_log(RESULTS, owner, "", beside=beside)
+    event = replace(event, digest=await logs.put_object(parquet, log.id))
+    try:
+        result = await find_result(logs, owner, f"r{await logs.append(log.id, [event])}")
+    except KeyTaken:
+        result = await result_of_call(logs, owner, event.once or "")
+    if result is None:
+        raise NotFound("That result has been erased since the query ran.")
+    return result
 
 
 async def result_rows(
     logs: Logs, result: Result, limit: int | None = None
 ) -> list[tuple[Any, ...]]:
-    raise NotImplementedError
+    return await in_thread(partial(duck.parquet_rows, await logs.get_object(result.digest), limit))
+
+
+async def citations(logs: Logs, owner: str, answer: str) -> tuple[Citation, ...]:
+    """In the order of their first use. One pair of brackets may hold several."""
+    ids = re.findall(r"r[0-9]+", " ".join(_CITED.findall(_CODE.sub("", answer))).lower())
+    found = {id: await find_result(logs, owner, id) for id in dict.fromkeys(ids)}
+    return tuple(Citation(id, bool(r), r.sql if r else None) for id, r in found.items())
+
+
+def _result(log: str, record: Record) -> Result | None:
+    event, seq = record.event, record.seq
+    if not (isinstance(event, ResultStored) and event.digest):
+        return None
+    about = (event.sql, event.columns, event.rows, record.at_ms, Source(seq, seq, log))
+    return Result(f"r{seq}", *about, event.digest, event.cut, event.notes)
 
 
 @runtime_checkable

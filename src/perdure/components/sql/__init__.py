@@ -1,0 +1,1 @@
+"""Read-only SQL over files, databases and earlier results, on DuckDB."""

@@ -1,0 +1,285 @@
+"""SQL in a thread: its tools, superseded results, mentions and citations."""
+
+import os
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from msgspec import Struct, field
+from msgspec.structs import replace
+
+from perdure.components import results
+from perdure.components.files.shelf import read_shelf
+from perdure.components.paths import PAGE_CHARS, READS
+from perdure.components.results import Result
+from perdure.components.sql import describing, running, settings
+from perdure.components.sql.catalogue import SUFFIXES, Catalogue, Unknown, User
+from perdure.components.sql.job import Job
+from perdure.components.sql.origins import Frame, Origin
+from perdure.core import events as ev
+from perdure.core.component import Component, Moment, Runtime, Work
+from perdure.core.event import Event, Record, Source, stored
+from perdure.core.log import LogInfo, Logs, SourceErased
+from perdure.core.text import clean, clip
+from perdure.core.thread import Thread
+from perdure.core.tool import Found, OwnTool, Place
+from perdure.errors import ConfigError, InputError
+
+INSTRUCTIONS = (
+    "You can query data with run_sql, in DuckDB's dialect. Use list_tables and describe_table "
+    "before you guess at a name. Each result gets an id. Cite the result behind each number in "
+    "square brackets, as in: 412 orders [r3]. Cite only ids that you were given. When a query "
+    "corrects an earlier one, give that one's id as revises."
+)
+RUN = (
+    "Run one SELECT, and see a preview of its result. An earlier result is a table, named by its "
+    "id. revises is the id of a result that this one replaces."
+)
+LIST = "List the tables that can be queried, the user's uploads included."
+DESCRIBE = "Give a table's row count, columns, types and sample values."
+SUPERSEDED = "[Result {} is superseded by {}. Do not use or cite it.]"
+CACHE = "table-cache"
+
+T = TypeVar("T")
+
+
+@stored("ResultShown", ignorable=True)
+class ResultShown(Event, frozen=True):
+    """The ToolReturned that comes next previews the result `id`."""
+
+    id: str
+    revises: str = ""
+
+
+class _State(Struct):
+    next: str = ""
+    entries: dict[str, int] = field(default_factory=dict)  # of the previews, by result
+    stale: dict[int, str] = field(default_factory=dict)  # the stubs that are owed, by entry
+
+
+class _Query(Struct, forbid_unknown_fields=True):
+    sql: str
+    revises: str = ""
+
+
+class _Nothing(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class _Named(Struct, forbid_unknown_fields=True):
+    table: str
+
+
+class SQL(Component[_State]):
+    """Lets the model run SELECT over `sources`, the user's uploads and earlier results.
+
+    A source is a folder, a data file, a SQLite or DuckDB file, or a dict from table names to files
+    and DataFrames. `read` says how to read files that leave a doubt, as in
+    `{"sales": {"dates": "dmy"}}`. Parsed files are kept in `cache`, by default beside the store.
+    """
+
+    name = "sql"
+    State = _State
+
+    def __init__(
+        self,
+        *sources: str | os.PathLike[str] | Mapping[str, Any],
+        read: Mapping[str, Any] | None = None,
+        uploads: bool = True,
+        cache: str | os.PathLike[str] | None = None,
+        timeout_s: float = 30,
+        memory_mb: int = 1024,
+        max_rows: int = 100_000,
+    ) -> None:
+        bounds = {"timeout_s": timeout_s, "memory_mb": memory_mb, "max_rows": max_rows}
+        self._bounds = settings.checked(settings.Bounds, bounds, "SQL")
+        self._how = settings.readings(read or {})
+        if not isinstance(uploads, bool):
+            raise ConfigError(f"SQL's uploads is {uploads!r}. Give true or false.")
+        self._uploads = uploads
+        self._cache = Path(cache).absolute() if cache else None
+        self._paths = [_path(one) for one in sources if not isinstance(one, Mapping)]
+        self._named: dict[str, Path | Origin] = {}
+        named = [pair for one in sources if isinstance(one, Mapping) for pair in one.items()]
+        for name, one in [(name, _named(name, one)) for name, one in named]:
+            own = settings.table_name(name)
+            if own in self._named or results.RESULT_ID.fullmatch(own):
+                raise ConfigError(f"The table name {name!r} is taken. Choose another.")
+            self._named[own] = one
+        self.tools = [
+            OwnTool.of("run_sql", RUN, _Query, self._run, READS),
+            OwnTool.of("list_tables", LIST, _Nothing, self._list, READS),
+            OwnTool.of("describe_table", DESCRIBE, _Named, self._describe, READS),
+        ]
+
+    def read_only(self) -> Self:
+        return self
+
+    def instructions(self, state: _State, moment: Moment) -> str:
+        return INSTRUCTIONS
+
+    def fold(self, state: _State, record: Record, thread: Thread) -> None:
+        event = record.event
+        if type(event) is ResultShown:
+            state.next = event.id
+            if entry := state.entries.pop(event.revises, 0):
+                state.stale[entry] = SUPERSEDED.format(event.revises, event.id)
+        elif type(event) is ev.ToolReturned and state.next:
+            state.entries[state.next], state.next = record.seq, ""
+        elif type(event) is ev.EntriesReplaced and event.reason == "superseded":
+            state.stale = {e: stub for e, stub in state.stale.items() if e not in event.entries}
+        elif type(event) is ev.PrefixCut:
+            left = {entry.id for entry in thread.view.entries}
+            state.entries = {id: entry for id, entry in state.entries.items() if entry in left}
+            state.stale = {entry: stub for entry, stub in state.stale.items() if entry in left}
+
+    def prepare(self, state: _State, moment: Moment) -> Work:
+        view = moment.thread.view
+        owed = {entry: stub for entry, stub in state.stale.items() if view.index(entry) is not None}
+        return [ev.EntriesReplaced("superseded", (*owed,), (*owed.values(),))] if owed else ()
+
+    async def query(
+        self, logs: Logs, owner: str, sql: str, *, sources: tuple[Source, ...] = ()
+    ) -> Result:
+        """Run a query as the agent would, and store its result. Raises InputError."""
+        try:
+            return await self._store(self._job(logs), logs, owner, sql, sources)
+        except SourceErased:
+            raise InputError("Something that the query read has just been erased.") from None
+
+    async def survey(
+        self, look: Callable[[Job, Catalogue], T], logs: Logs | None = None, owner: str = ""
+    ) -> T:
+        """Call `look` in a thread. With no `logs`, it sees only the tables that all users have."""
+        return await self._look(self._job(logs), logs, owner, look)
+
+    async def mention(self, runtime: Runtime, name: str) -> Found | None:
+        logs, owner = runtime.logs, runtime.log.owner
+        if result := await results.find_result(logs, owner, name):
+            shown = await _preview(logs, result)
+            return Found(f"Its query: {clip(result.sql, 1000)}\n{shown}", (result.source,))
+        if Path(name).suffix.lower() in SUFFIXES or results.RESULT_ID.fullmatch(name):
+            return None
+
+        def look(job: Job, catalogue: Catalogue) -> str:
+            try:
+                return describing.describe(job, catalogue.find(name.split(".")))
+            except Unknown:
+                return ""
+
+        found = await self._found(runtime, look)
+        return found if found.text else None
+
+    async def annotate(self, logs: Logs, log: LogInfo, turn: int, answer: str) -> dict[str, Any]:
+        return {"citations": await results.citations(logs, log.owner, answer)}
+
+    def _job(self, logs: Logs | None) -> Job:
+        store = Path(logs.location if logs else "")
+        folder = store.parent if store.is_file() else Path(".perdure")
+        return Job(self._bounds, self._cache or folder.absolute() / CACHE)
+
+    async def _look(
+        self, job: Job, logs: Logs | None, owner: str, look: Callable[[Job, Catalogue], T]
+    ) -> T:
+        files = (await read_shelf(logs, owner)).latest() if logs and self._uploads else []
+        user = User(logs, owner, files) if logs else None
+        return await job.run(
+            lambda: look(job, Catalogue(job, self._paths, self._named, self._how, user))
+        )
+
+    async def _store(
+        self,
+        job: Job,
+        logs: Logs,
+        owner: str,
+        sql: str,
+        sources: tuple[Source, ...],
+        once: str | None = None,
+        beside: str = "",
+    ) -> Result:
+        ran = await self._look(job, logs, owner, partial(running.run, sql=clean(sql).strip()))
+        event = replace(ran.event, once=once, sources=(*dict.fromkeys([*sources, *job.sources]),))
+        return await results.store_result(logs, owner, event, ran.parquet, beside=beside)
+
+    async def _run(self, runtime: Runtime, moment: Moment, place: Place, given: _Query) -> Found:
+        logs, log, job = runtime.logs, runtime.log, self._job(runtime.logs)
+        once, reply = (
+            f"{log.id}:{place.reply}:{place.index}",
+            Source(place.reply, place.reply, log.id),
+        )
+        old = given.revises.strip("[]@ ").lower()
+        result = await results.result_of_call(logs, log.owner, once)
+        if old and not (result or await results.find_result(logs, log.owner, old)):
+            raise InputError(f"There is no result {old[:20]} to revise. Leave revises out.")
+        try:
+            result = result or await self._store(
+                job, logs, log.owner, given.sql, (reply,), once, log.id
+            )
+        except InputError as error:
+            return _failed(job, error)
+        shown = ResultShown(result.id, old)
+        return Found(await _preview(logs, result), (result.source,), events=(shown,))
+
+    async def _list(self, runtime: Runtime, moment: Moment, place: Place, given: _Nothing) -> Found:
+        def look(job: Job, catalogue: Catalogue) -> str:
+            tables, faults = catalogue.tables()
+            lines = [f"{name} ({label})" for name, label in describing.listing(job, tables)]
+            return describing.paged("\n".join(lines + faults) or "There are no tables.", "")
+
+        return await self._found(runtime, look)
+
+    async def _describe(
+        self, runtime: Runtime, moment: Moment, place: Place, given: _Named
+    ) -> Found:
+        def look(job: Job, catalogue: Catalogue) -> str:
+            table = catalogue.find(given.table.split("."))
+            more = f"The query DESCRIBE {table.name} lists all the columns."
+            return describing.paged(describing.describe(job, table), more)
+
+        return await self._found(runtime, look)
+
+    async def _found(self, runtime: Runtime, look: Callable[[Job, Catalogue], str]) -> Found:
+        job = self._job(runtime.logs)
+        try:
+            text = await self._look(job, runtime.logs, runtime.log.owner, look)
+        except InputError as error:
+            return _failed(job, error)
+        return Found(text, (*dict.fromkeys(job.sources),))
+
+
+def _failed(job: Job, error: InputError) -> Found:
+    """The message may quote an upload, so it has sources as a result would."""
+    return Found(
+        clip(clean(str(error)), PAGE_CHARS - 20), (*dict.fromkeys(job.sources),), error=True
+    )
+
+
+async def _preview(logs: Logs, result: Result) -> str:
+    return describing.preview(
+        result, await results.result_rows(logs, result, describing.PREVIEW_ROWS)
+    )
+
+
+def _path(given: object) -> Path:
+    if not isinstance(given, str | os.PathLike):
+        raise ConfigError(
+            f"A source of SQL is a path or a dict, not {type(given).__name__}. Give a DataFrame "
+            'a name, as in SQL({"sales": frame}).'
+        )
+    if "://" in str(given):  # it may hold a password, so it is not repeated
+        raise ConfigError("A source of SQL cannot be a URL. Name a server under postgres.")
+    path = Path(given).expanduser().absolute()
+    if not path.exists():
+        raise ConfigError(f"SQL's source {path} does not exist. Check the path.")
+    if not (path.is_dir() or path.suffix.lower() in SUFFIXES):
+        raise ConfigError(f"SQL cannot read {path.name}. It reads {', '.join(SUFFIXES)} files.")
+    return path
+
+
+def _named(name: str, given: object) -> Path | Origin:
+    if hasattr(given, "columns"):
+        return Frame(given)
+    if not isinstance(given, str | os.PathLike) or (path := _path(given)).is_dir():
+        raise ConfigError(f"The table {name!r} must be a file or a DataFrame.")
+    return path

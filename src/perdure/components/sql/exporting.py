@@ -1,0 +1,94 @@
+"""A result as JSON, CSV or xlsx. Text stays text: a spreadsheet takes none of it for a formula."""
+
+import csv
+import io
+import json
+import math
+from collections.abc import Iterable, Sequence
+from datetime import UTC, date, datetime, time
+from decimal import Decimal
+from typing import Any
+
+from perdure.components.sql.duck import library
+from perdure.errors import InputError
+
+XLSX_ROWS = 1_048_576
+XLSX_COLUMNS = 16_384
+XLSX_CELL_CHARS = 32_767
+XLSX_DIGITS = 15
+
+Rows = Iterable[Sequence[Any]]
+
+
+def as_json(value: Any) -> Any:
+    """A number that JSON would round or cannot spell becomes text."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else str(value)
+    if isinstance(value, Decimal):
+        if value.as_tuple().exponent == 0:
+            return int(value)
+        return float(value) if Decimal(repr(float(value))) == value else format(value, "f")
+    if isinstance(value, list | tuple):
+        return [as_json(item) for item in value]
+    if isinstance(value, dict):
+        return {as_text(key): as_json(item) for key, item in value.items()}
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, bytes):
+        return f"\\x{value.hex()}"
+    return value if value is None or isinstance(value, str | int) else str(value)
+
+
+def as_text(value: Any) -> str:
+    if isinstance(value, Decimal):
+        return format(value, "f")
+    if isinstance(value, datetime):
+        return value.isoformat(" ")
+    plain = "" if value is None else as_json(value)
+    return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
+
+
+def to_csv(columns: Sequence[str], rows: Rows) -> bytes:
+    """With a byte-order mark, without which Excel misreads UTF-8."""
+
+    def cell(value: Any) -> str:
+        formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if formula else as_text(value)
+
+    text = io.StringIO()
+    csv.writer(text).writerows(map(cell, row) for row in (columns, *rows))
+    return text.getvalue().encode("utf-8-sig")
+
+
+def to_xlsx(columns: Sequence[str], rows: Sequence[Sequence[Any]]) -> bytes:
+    if len(rows) >= XLSX_ROWS or len(columns) > XLSX_COLUMNS:
+        raise InputError("The result has more rows or columns than a sheet can. Export it as CSV.")
+    data = io.BytesIO()
+    with library("xlsxwriter").Workbook(data, {"in_memory": True}) as book:
+        sheet = book.add_worksheet("Result")
+        sheet.freeze_panes(1, 0)
+        sheet.set_column(0, len(columns) - 1, 19)
+        day = book.add_format({"num_format": "yyyy-mm-dd"})
+        moment = book.add_format({"num_format": "yyyy-mm-dd hh:mm:ss"})
+        for number, row in enumerate((columns, *rows)):
+            for index, value in enumerate(row):
+                if isinstance(value, datetime) and value.tzinfo:
+                    value = value.astimezone(UTC).replace(tzinfo=None)
+                if isinstance(value, bool):
+                    sheet.write_boolean(number, index, value)
+                elif _is_exact(value):
+                    sheet.write_number(number, index, value)
+                elif isinstance(value, date) and value.year > 1900:
+                    style = moment if isinstance(value, datetime) else day
+                    sheet.write_datetime(number, index, value, style)
+                elif len(text := as_text(value)) > XLSX_CELL_CHARS:
+                    raise InputError(f"Row {number} has a text too long for a cell. Export as CSV.")
+                elif value is not None:
+                    sheet.write_string(number, index, text)
+    return data.getvalue()
+
+
+def _is_exact(value: Any) -> bool:
+    if isinstance(value, int | Decimal):
+        return len(str(abs(value)).replace(".", "").strip("0")) <= XLSX_DIGITS
+    return isinstance(value, float) and math.isfinite(value)
