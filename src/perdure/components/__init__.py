@@ -9,11 +9,13 @@ from perdure.components.memory.component import Memory
 from perdure.components.output.component import Output
 from perdure.components.project_context import Context
 from perdure.components.skills.component import Skills
+from perdure.components.sql.component import SQL
 from perdure.components.stories.component import Stories
 from perdure.components.suggestions import Suggestions
 
 __all__ = [
     "MCP",
+    "SQL",
     "Budget",
     "Compaction",
     "Context",
