@@ -138,6 +138,7 @@ def test_settings_as_people_save_them_are_read_alike(root):
         ("[files]\nwritable = 'false'", "true or false"),
         ("[limits]\nmax_steps = '9'", "max_steps"),
         ("name = 'a'\nNAME = 'b'", "twice"),
+        ("[mcp.docs]\nurl = 'http://127.0.0.1:1'\ntimout = 3", r"\[mcp.docs\].*'timeout'"),
         ("memory = 3", "must be a table"),
         ("name = x", "not valid TOML.*line 1"),
         ("tools = 'nope.py'", "Python file"),

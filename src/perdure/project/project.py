@@ -137,6 +137,10 @@ class Project:
         if found := self._on("explore"):
             found.only(["enabled"])
             yield parts.Delegate.explore()
+        for name, table in settings.table("mcp").tables().items():
+            if table.get("enabled", bool, True):
+                cwd = self.root / table.get("cwd", str, "") if "command" in table else None
+                yield table.build(parts.MCP, "enabled", name=name, cwd=cwd)
         for per, table in settings.table("budget").only(["turn", "thread"]).tables().items():
             yield table.build(parts.Budget, per=per.lower())
 

@@ -76,7 +76,9 @@ class Table:
         """Call `make` with the settings that are its parameters. `given` ones take their place."""
         parameters = inspect.signature(make).parameters
         self.only([*parameters, *also])
-        kinds = {key: bool if type(p.default) is bool else object for key, p in parameters.items()}
+        kinds = {
+            key: bool if p.annotation in (bool, "bool") else object for key, p in parameters.items()
+        }
         own = {key: self.get(key, kinds[key]) for key in kinds if key in self and key not in given}
         try:
             return make(**own, **given)
