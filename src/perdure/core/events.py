@@ -470,6 +470,8 @@ class ModelCalled(Event, frozen=True):
     retry: int = 0
     prices: Prices | None = None
     body_hash: Content[str] = ""
+    window: int | None = None  # with `reserve`, what a replay needs of the model besides settings
+    reserve: int = 0
 
     witness = True
 

@@ -46,6 +46,8 @@ class Flight:
             thread.attempts(call).retry,
             model.prices,
             body_hash,
+            model.window,
+            model.reserve,
             sources=thread.sources(call),
         )
         self.position = thread.head + 1
