@@ -1,21 +1,20 @@
 """Erasing a memory, a thread or a user, and exporting all that erasure would reach."""
 
-import base64
 from collections.abc import AsyncGenerator
 from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from perdure.agent.history import event_row
 from perdure.agent.inputs import checked_id
 from perdure.agent.memories import changed, described, lineage
+from perdure.agent.transfer.events import log_rows
 from perdure.components.memory import upkeep
 from perdure.components.memory.book import IN_FORCE, gist, read_book
 from perdure.components.memory.events import MEMORY, MemoryWritten
 from perdure.core.event import Source
 from perdure.core.log import THREAD
-from perdure.errors import InputError, NotFound, StoreError
+from perdure.errors import InputError, NotFound
 from perdure.store.contract import Erasure, Store
 
 
@@ -85,14 +84,6 @@ async def export_rest(store: Store, user: str) -> AsyncGenerator[dict[str, Any]]
     for item in list(book.items.values()):
         history = msgspec.to_builtins([changed(change) for change in item.changes])
         yield {"type": "memory", **msgspec.to_builtins(described(book, item)), "history": history}
-    digests: dict[str, None] = {}
-    for log in sorted(await store.list_logs(owner=user), key=lambda log: log.created_ms):
-        async for record in store.scan(log.id):
-            digests |= dict.fromkeys(record.event.objects())
-            yield {"type": "event", "log": log.kind, "name": log.name, "event": event_row(record)}
-    for digest in digests:
-        try:
-            data: str | None = base64.b64encode(await store.get_object(digest)).decode()
-        except StoreError:
-            data = None
-        yield {"type": "object", "sha256": digest, "base64": data}
+    logs = sorted(await store.list_logs(owner=user), key=lambda log: log.created_ms)
+    async for row in log_rows(store, logs):
+        yield row

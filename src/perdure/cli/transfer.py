@@ -9,6 +9,7 @@ import click
 import perdure.agent.agent  # noqa: F401  (registers the events of every built-in component)
 from perdure.agent.access import AsyncStore
 from perdure.agent.inputs import checked_user
+from perdure.agent.transfer.events import export_events
 from perdure.agent.transfer.importing import Imported, import_threads
 from perdure.agent.transfer.reading import read_threads, split_lines
 from perdure.cli.options import json_option, opened, store_option, user_option
@@ -55,6 +56,7 @@ def import_(
 @click.argument("thread", required=False)
 @click.option("--thread", "named", metavar="THREAD", help="The same as the argument.")
 @click.option("--messages", is_flag=True, help="Only the messages, as with a THREAD.")
+@click.option("--events", is_flag=True, help="A THREAD's events and its children's, for `replay`.")
 @store_option
 @user_option
 @json_option
@@ -62,6 +64,7 @@ def export(
     thread: str | None,
     named: str | None,
     messages: bool,
+    events: bool,
     store: str | None,
     user: str | None,
     as_json: bool,
@@ -72,6 +75,8 @@ def export(
     """
     if None not in (thread, named) and thread != named:
         raise click.UsageError("Name one thread, or none for all.")
+    if events and (messages or (thread is None and named is None)):
+        raise click.UsageError("--events takes one thread, and no --messages.")
 
     async def write() -> None:
         async with opened(store) as source:
@@ -82,6 +87,8 @@ def export(
                 if everything
                 else reader.export_messages(chosen, user=user)
             )
+            if events and chosen is not None:
+                rows = export_events(source, checked_user(user), chosen)
             async for row in rows:
                 line = json.dumps(row, ensure_ascii=False)
                 print(_UNSAFE.sub(lambda found: f"\\u{ord(found[0]):04x}", line))

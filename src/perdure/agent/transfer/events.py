@@ -1,0 +1,43 @@
+"""Logs as rows of JSON, with the objects that they name."""
+
+import base64
+from collections.abc import AsyncGenerator
+from typing import Any
+
+from perdure.agent.history import event_row, find_thread
+from perdure.agent.inputs import checked_id
+from perdure.core import events as ev
+from perdure.core.event import Unknown
+from perdure.core.log import THREAD, LogInfo
+from perdure.errors import StoreError
+from perdure.store.contract import Store
+
+
+async def export_events(store: Store, user: str, thread: str) -> AsyncGenerator[dict[str, Any]]:
+    """One thread and its children: all that a replay needs."""
+    logs = [await find_thread(store, user, checked_id(thread, "thread"))]
+    for log in logs:
+        async for record in store.scan(log.id):
+            if isinstance(record.event, ev.ChildStarted):
+                logs += filter(None, [await store.find_log(THREAD, user, record.event.thread)])
+    async for row in log_rows(store, logs):
+        yield row
+
+
+async def log_rows(store: Store, logs: list[LogInfo]) -> AsyncGenerator[dict[str, Any]]:
+    digests: dict[str, None] = {}
+    for log in logs:
+        async for record in store.scan(log.id):
+            event = record.event
+            digests |= dict.fromkeys(event.objects())
+            row = {"type": "event", "log": log.kind, "name": log.name, "event": event_row(record)}
+            if isinstance(event, Unknown):  # its fields are lost, so no reader may decode it
+                yield row | {"version": 2**31, "ignorable": event.skippable}
+            else:
+                yield row | {"version": event.version, "ignorable": event.ignorable}
+    for digest in digests:
+        try:
+            data: str | None = base64.b64encode(await store.get_object(digest)).decode()
+        except StoreError:
+            data = None
+        yield {"type": "object", "sha256": digest, "base64": data}
