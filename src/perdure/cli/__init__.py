@@ -23,6 +23,7 @@ _MODULES = {
     "explain": "context",
     "compact": "context",
     "unpin": "context",
+    "replay": "replay",
     "memory": "memory",
     "forget": "forget",
     "models": "models",

@@ -1,5 +1,39 @@
-"""For testing agents with no network and no key."""
+"""For testing agents with no network and no key. Names load when first used, as pytest imports
+this package in every run."""
 
-from perdure.testing.scripted import Call, Fail, Request, Say, ScriptedModel
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["Call", "Fail", "Request", "Say", "ScriptedModel"]
+if TYPE_CHECKING:
+    from perdure.testing.crashing import CrashUnsafe as CrashUnsafe
+    from perdure.testing.crashing import crash_everywhere as crash_everywhere
+    from perdure.testing.crashing import crash_everywhere_sync as crash_everywhere_sync
+    from perdure.testing.difference import ReplayDiffers as ReplayDiffers
+    from perdure.testing.recording import CannotReplay as CannotReplay
+    from perdure.testing.replaying import replay as replay
+    from perdure.testing.replaying import replay_sync as replay_sync
+    from perdure.testing.scripted import Call as Call
+    from perdure.testing.scripted import Fail as Fail
+    from perdure.testing.scripted import Request as Request
+    from perdure.testing.scripted import Say as Say
+    from perdure.testing.scripted import ScriptedModel as ScriptedModel
+
+_MODULES = {
+    "crashing": "CrashUnsafe crash_everywhere crash_everywhere_sync",
+    "difference": "ReplayDiffers",
+    "recording": "CannotReplay",
+    "replaying": "replay replay_sync",
+    "scripted": "Call Fail Request Say ScriptedModel",
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names.split()}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'perdure.testing' has no attribute {name!r}")
+        return getattr(import_module(f"perdure.testing.{_HOMES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return __all__

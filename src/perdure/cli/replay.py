@@ -1,0 +1,53 @@
+"""`perdure replay`."""
+
+from typing import TYPE_CHECKING, Any, TextIO
+
+import click
+
+from perdure import testing
+from perdure.cli.options import agent_options, json_option, user_option
+from perdure.cli.output import print_json, printable
+from perdure.cli.signals import run_command
+
+if TYPE_CHECKING:
+    from perdure.agent.agent import Agent
+
+_FIELDS = ("thread", "request", "where", "recorded", "today", "diff")
+
+
+@click.command()
+@click.argument("thread", required=False)
+@click.option("--file", metavar="PATH", help="Read an export with events, instead of the store.")
+@click.option("--run-tool", "tools", metavar="NAME", multiple=True, help="Run this tool for real.")
+@user_option
+@json_option
+@agent_options
+def replay(
+    thread: str | None,
+    file: str | None,
+    tools: tuple[str, ...],
+    user: str | None,
+    as_json: bool,
+    agent: "Agent[Any]",
+    out: TextIO,
+) -> None:
+    """Run the agent against a thread's recorded answers, and show the first difference.
+
+    It calls no model, and changes nothing in the store. The exit status is 1 on a difference.
+    """
+    if thread is None and file is None:
+        raise click.UsageError("Name a thread, or an export with --file.")
+    source: Any = agent._blueprint.store if file is None else file
+    try:
+        done = run_command(testing.replay(agent, source, thread=thread, user=user, run_tools=tools))
+    except testing.ReplayDiffers as found:
+        if as_json:
+            print_json({"same": False} | {name: getattr(found, name) for name in _FIELDS}, out)
+        else:
+            print(printable(str(found)), file=out)
+        raise click.exceptions.Exit(1) from None
+    if as_json:
+        counts = {"requests": done.requests, "children": done.children}
+        print_json({"same": True, "thread": done.thread, **counts}, out)
+    else:
+        print(f"No difference. Requests: {done.requests:,}. Children: {done.children:,}.", file=out)
