@@ -1,25 +1,13 @@
 """The agent that `make run` talks to. It reads files in the working folder, and remembers you."""
 
-import os
-import sys
 from pathlib import Path
 
+from examples.models import choose_model
 from perdure import Agent, ToolError
 from perdure.components import Memory
 
 ROOT = Path.cwd().resolve()
 MAX_FILE_BYTES = 10_000_000
-MODEL_FOR_KEY = {
-    "ANTHROPIC_API_KEY": "anthropic:claude-sonnet-4-5",
-    "OPENAI_API_KEY": "openai:gpt-5-mini",
-    "GEMINI_API_KEY": "google:gemini-2.5-flash",
-    "GOOGLE_API_KEY": "google:gemini-2.5-flash",
-}
-SMALL_MODEL_NOTICE = """\
-No PERDURE_MODEL or provider key is set, so this runs SmolLM2-1.7B on your CPU. The first run
-downloads 3.4 GB. It is a small model: it shows how Perdure works, and it makes mistakes. For a
-better one, set {keys},
-or PERDURE_MODEL=provider:name (see docs/models.md)."""
 
 
 def visible(path: str) -> Path:
@@ -48,14 +36,6 @@ def read_file(path: str) -> str:
 def list_files(folder: str = ".") -> list[str]:
     """List the files in a folder."""
     return sorted(item.name for item in visible(folder).iterdir() if item.name[0] != ".")
-
-
-def choose_model() -> str:
-    keyed = [model for key, model in MODEL_FOR_KEY.items() if os.environ.get(key)]
-    if chosen := os.environ.get("PERDURE_MODEL") or next(iter(keyed), None):
-        return chosen
-    print(SMALL_MODEL_NOTICE.format(keys=", ".join(MODEL_FOR_KEY)), file=sys.stderr)
-    return "local:default"
 
 
 model = choose_model()
