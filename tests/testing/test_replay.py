@@ -1,4 +1,5 @@
 import asyncio
+import contextlib
 import json
 
 import pytest
@@ -10,6 +11,8 @@ from pydantic import BaseModel
 import perdure
 from perdure import Agent, Limits, Model, TurnFailed, ask_user, tool
 from perdure.components import Budget, Compaction, Delegate, Memory, Output
+from perdure.core.component import Component, Effect
+from perdure.core.event import Event, stored
 from perdure.testing import (
     Call,
     CannotReplay,
@@ -207,6 +210,52 @@ async def test_a_difference_in_a_child_names_the_childs_thread(make, store):
     done = await replay(today(components=team("Be quick.")), store, thread="t")
     assert (done.requests, done.children) == (4, 1)
     assert (await differs(store, components=team("Be slow."))).thread.startswith("clerk-")
+
+
+async def test_a_child_that_a_cancel_cut_short_replays(make, store):
+    reached = asyncio.Event()
+
+    async def hang(_):
+        reached.set()
+        await forever()
+
+    team = [Delegate(Agent(ScriptedModel([hang]), name="clerk"))]
+    agent = make([Call("clerk", {"task": "k7?"}), "Stopped."], components=team)
+    running = asyncio.create_task(agent.run("Ask.", thread="t"))
+    await reached.wait()
+    await agent.thread("t").cancel()
+    await running
+    await agent.run("And now?", thread="t")
+    assert (await replay(today(components=team), store, thread="t")).requests == 3
+
+
+@stored("GreetingFetched", ignorable=True)
+class GreetingFetched(Event, frozen=True):
+    text: str
+
+
+async def test_what_a_component_learned_over_a_connection_comes_from_the_recording(make, store):
+    connections = []
+
+    class Greeting(Component):
+        name, State = "greeting", list
+
+        def fold(self, state, record, thread):
+            state += [record.event.text] if isinstance(record.event, GreetingFetched) else []
+
+        def instructions(self, state, moment):
+            return "".join(state)
+
+        def prepare(self, state, moment):
+            return () if state else [Effect(self.name, self.fetch)]
+
+        async def fetch(self, runtime):
+            connections.append(runtime.shared(self, contextlib.AsyncExitStack))
+            return [GreetingFetched("Ahoy.")]
+
+    await make(["Hi."], components=[Greeting()]).run("Hello.", thread="t")
+    assert (await replay(today(components=[Greeting()]), store, thread="t")).requests == 1
+    assert len(connections) == 1
 
 
 async def test_a_thread_from_a_server_replays_with_its_recorded_settings(make, store, serve):

@@ -47,6 +47,10 @@ class _SideCall(BaseException):
     """Ends an effect at a side call that has no answer yet."""
 
 
+class _Offline(BaseException):
+    """Ends an effect that reaches for a connection or a child."""
+
+
 @dataclass(slots=True)
 class Scratch:
     """A thread in the scratch store. Records are written only once an effect might read them."""
@@ -83,6 +87,7 @@ class Rehearsal:
         self._main, self._side = main, side
         self._now_ms = now_ms
         self._times: dict[int, int] = {}
+        self._cues: Sequence[Cue] = ()
         self._outside: deque[Record] = deque()
         self._deliveries: deque[Event] = deque()
 
@@ -94,6 +99,7 @@ class Rehearsal:
 
     async def next_step(self, cues: Sequence[Cue]) -> Step:
         """Go on to a request or a turn's end. None if the agent waits for more than `cues` hold."""
+        self._cues = cues
         self._times = {record.seq: record.at_ms for record, _ in cues}
         self._outside += (record for record, outside in cues if outside)
         self._deliveries += (r.event for r, outside in cues if not outside and _delivers(r.event))
@@ -133,6 +139,22 @@ class Rehearsal:
             return await effect.run(self)
         except _SideCall as call:
             return cast(ev.SideCallOpened, call.args[0])
+        except _Offline:
+            return self._as_recorded(effect)
+
+    def _as_recorded(self, effect: Effect) -> list[Event]:
+        """The next recorded event stands in for what the effect would have learned."""
+        head = self._fold.thread.head
+        cue = next((cue for cue in self._cues if cue.record.seq > head), None)
+        if cue and cue.outside:
+            self._hand_in()
+            return []
+        if cue and type(cue.record.event).__module__ != ev.__name__:  # a component's own
+            return [cue.record.event]
+        raise CannotReplay(
+            f"The work {effect.key!r} needs a live connection, and the recording has no result "
+            "for it at this point. Record the thread again with today's agent."
+        )
 
     def _now(self) -> int:
         return self._times.get(self._fold.thread.head + 1, self._now_ms)
@@ -173,10 +195,13 @@ class Rehearsal:
         return await make()
 
     def shared(self, key: object, make: object) -> NoReturn:
-        raise CannotReplay("A component needs a live connection here, and a replay is offline.")
+        raise _Offline
 
     async def run_child(self, *child: Any, **named: Any) -> NoReturn:
-        raise CannotReplay("A component starts a child outside a tool call.")
+        raise _Offline
+
+    async def abandon_child(self, thread: str) -> NoReturn:
+        raise _Offline
 
     async def finish_follow_ups(self, timeout_s: float) -> None:
         """Their outcomes are handed in."""

@@ -37,6 +37,7 @@ _OUTSIDE = (
     *(ev.CancelRequested, BudgetGranted, CompactionRequested, ev.TurnTakenUp, Unknown),
     *(ev.ModelCalled, ev.ModelReplied, ev.ModelFailed, ev.ModelInterrupted, ev.SideCallOpened),
     *(ev.SideCallAbandoned, ev.SchemaRefused, ev.ToolsRefused, ev.FilesLost, LostFilesChecked),
+    ev.ChildAbandoned,
     *(memory.MemoriesOutdated, memory.ExtractionStarted, memory.ExtractionFinished),
 )
 _REPAIRS = (ev.NativeDropped, ev.EntriesReplaced, ev.EntriesRestored)  # recorded with a failure
@@ -125,6 +126,9 @@ class _Walk:
         child, request = child_of(self._agent.mount, tool), self._recorded.thread.requests
         if child is None:
             raise ReplayDiffers(self._name, request, f"the tool {tool!r}", "a child", "no child")
+        records = self._recording.threads.get(thread)
+        if records and not any(isinstance(record.event, ev.ModelCalled) for record in records):
+            return  # it was stopped before its first request
         walk = _Walk(child, self._recording, thread, self._live)
         done = await walk.run(scratch.store, scratch.log.owner)
         self._requests += done.requests
