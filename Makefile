@@ -9,6 +9,7 @@ run: .venv/run.stamp  ## Chat with the example assistant. ARGS="--thread ID" con
 	@$(BIN)/perdure chat --agent examples.assistant:agent $(ARGS)
 
 test: .venv/dev.stamp  ## The quick tests: no network, no key, no model.
+	@$(BIN)/python -m compileall -q src  # many tests start a process, which would each compile it
 	$(BIN)/pytest -q -n 2 $(ARGS)
 
 test-slow: .venv/dev.stamp  ## Real models, which are downloaded once, and fresh installs.
