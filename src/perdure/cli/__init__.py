@@ -24,6 +24,7 @@ _MODULES = {
     "explain": "context",
     "compact": "context",
     "unpin": "context",
+    "replay": "replay",
     "memory": "memory",
     "forget": "forget",
     "files": "project",
