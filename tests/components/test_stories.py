@@ -10,9 +10,9 @@ from kit.promises import events
 
 import perdure
 from perdure import Conflict, InputError, NotFound
-from perdure.components import SQL, Stories
+from perdure.components import SQL, Context, Files, Skills, Stories
 from perdure.core import events as ev
-from perdure.testing import Call, ScriptedModel
+from perdure.testing import Call, ScriptedModel, replay_sync
 
 CHART = '```chart\n{"result": "r1", "type": "bar", "x": "city", "y": "total"}\n```'
 TABLE = '```table\n{"result": "r1", "rows": 1}\n```'
@@ -201,3 +201,19 @@ def test_the_commands_edit_compare_and_export(folder):
     folder.perdure("stories", "write", "a", "-", "--version", 1, input="# Two\n")
     assert "+# Two" in folder.perdure("stories", "diff", "a").stdout
     assert "<h1>Two</h1>" in folder.perdure("stories", "export", "a").stdout
+
+
+def test_a_thread_of_the_workspace_replays_unchanged(make, db, store, sales, tmp_path):
+    (skill := tmp_path / "skills" / "a").mkdir(parents=True)
+    (skill / "SKILL.md").write_text("---\ndescription: A.\n---\nBODY")
+    parts = [SQL(sales), Stories(), Files(), Skills(skill.parent), Context(skill)]
+    agent = make(obedient, components=parts)
+    db.write_story("a", "FIRST")
+    db.thread_from_story("a", thread="t")
+    agent.run_sync("/a of @sales", thread="t", attachments=[b"upload"])
+    use(agent, "run_sql", "t", sql=TOTALS)
+    use(agent, "run_sql", "t", sql=TOTALS, revises="r1")
+    use(agent, "write_story", "t", name="a", text=TABLE, version=1)
+    db.write_story("a", "THIRD", version=2)
+    agent.run_sync("@attachment", thread="t")
+    assert replay_sync(agent, store, thread="t").requests == 8

@@ -58,13 +58,13 @@ class Mentions(Component[_State]):
             state.done.clear()
 
     def prepare(self, state: _State, moment: Moment) -> Work:
-        for seq in moment.turn.messages:
+        # A message is looked at until a request has held it.
+        for seq in [seq for seq in moment.turn.messages if seq in moment.thread.view.fresh]:
             index = None if seq in state.done else moment.thread.view.index(seq)
             if index is not None:
                 text = moment.thread.view.entries[index].text[:MAX_SCANNED_CHARS]
-                if not (_MENTION.search(text) or _QUOTE.search(text)):
-                    return [MentionsExpanded(seq)]
-                return [Effect(self.name, partial(self._expand, seq, text))]
+                if _MENTION.search(text) or _QUOTE.search(text):
+                    return [Effect(self.name, partial(self._expand, seq, text))]
         return ()
 
     async def _expand(self, seq: int, text: str, runtime: Runtime) -> Sequence[Event]:

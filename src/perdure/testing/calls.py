@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any, cast
 
 from perdure.components import Delegate
+from perdure.components.skills.component import Skills
 from perdure.components.tools import gates
 from perdure.components.tools.calling import Calling
 from perdure.components.tools.component import Tools
@@ -27,7 +28,7 @@ _WHO = ("nobody", "the user", "an operator")
 
 def child_of(mount: Mount, tool: str) -> Blueprint | None:
     for part in mount.components:
-        if isinstance(part, Delegate) and part._child and part.tools[0].spec.name == tool:
+        if isinstance(part, Delegate | Skills) and part._child and part.tools[-1].spec.name == tool:
             return cast(Blueprint, part._child._blueprint)
     return None
 

@@ -15,7 +15,10 @@ from typing import Any, NamedTuple, NoReturn, TypeVar, cast
 
 from msgspec.structs import replace
 
+from perdure.components.files.component import UploadsSaved
 from perdure.components.memory.events import MEMORY, MemoriesDelivered
+from perdure.components.mentions import MentionsExpanded
+from perdure.components.stories.component import StoriesChecked
 from perdure.core import events as ev
 from perdure.core import machine
 from perdure.core.attempts import Attempt
@@ -33,7 +36,14 @@ T = TypeVar("T")
 
 Step = Request | ev.SideCallOpened | ev.TurnEnded | ev.TurnFailed | None
 
-_DELIVERY = "memory:deliver"  # it reads the user's memories, which have changed since
+# These read the user's other logs, which have changed since, so they do as they were recorded to.
+# For each effect: the reasons that its edits give, and the event that it ends with.
+_READERS: dict[str, tuple[tuple[str, ...], type[Event]]] = {
+    "memory:deliver": ((MEMORY,), MemoriesDelivered),
+    "files": (("files",), UploadsSaved),
+    "mentions": (("mentions",), MentionsExpanded),
+    "stories": (("stories", "stale story"), StoriesChecked),
+}
 
 
 class Cue(NamedTuple):
@@ -89,7 +99,7 @@ class Rehearsal:
         self._times: dict[int, int] = {}
         self._cues: Sequence[Cue] = ()
         self._outside: deque[Record] = deque()
-        self._deliveries: deque[Event] = deque()
+        self._read: dict[str, deque[Event]] = {key: deque() for key in _READERS}
 
     def moment(self) -> Moment:
         fold, thread = self._fold, self._fold.thread
@@ -102,7 +112,8 @@ class Rehearsal:
         self._cues = cues
         self._times = {record.seq: record.at_ms for record, _ in cues}
         self._outside += (record for record, outside in cues if outside)
-        self._deliveries += (r.event for r, outside in cues if not outside and _delivers(r.event))
+        for key, recorded in self._read.items():
+            recorded += (r.event for r, outside in cues if not outside and _is_of(key, r.event))
         thread = self._fold.thread
         for _ in range(MAX_ROUNDS + len(cues)):
             self._catch_up()
@@ -129,10 +140,10 @@ class Rehearsal:
         raise CannotReplay("A component keeps asking for work, and never comes to a request.")
 
     async def run(self, effect: Effect) -> Sequence[Event] | ev.SideCallOpened:
-        if effect.key == _DELIVERY and self._deliveries:
-            events = [self._deliveries.popleft()]
-            while not isinstance(events[-1], MemoriesDelivered):
-                events.append(self._deliveries.popleft())
+        if recorded := self._read.get(effect.key):
+            events = [recorded.popleft()]
+            while not isinstance(events[-1], _READERS[effect.key][1]):
+                events.append(recorded.popleft())
             return events
         await self._scratch.flush()
         try:
@@ -212,7 +223,7 @@ def _storable(event: Event) -> Event:
     return ev.TurnTakenUp() if isinstance(event, Unknown) else replace(event, sources=())
 
 
-def _delivers(event: Event) -> bool:
+def _is_of(key: str, event: Event) -> bool:
+    reasons, last = _READERS[key]
     about = getattr(event, "section", None) or getattr(event, "reason", None)
-    own = isinstance(event, ev.InstructionsSet | ev.NoteAdded | ev.EntriesRemoved)
-    return isinstance(event, MemoriesDelivered) or (own and about == MEMORY)
+    return isinstance(event, last) or (isinstance(event, ev.EDITS) and about in reasons)

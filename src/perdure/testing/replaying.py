@@ -17,6 +17,7 @@ from perdure.components.attachments import MISSING, NO_ROOM, LostFilesChecked
 from perdure.components.budget import BudgetGranted
 from perdure.components.compaction.events import CompactionRequested
 from perdure.components.memory import events as memory
+from perdure.components.stories.library import StoriesOutdated
 from perdure.core import events as ev
 from perdure.core import machine
 from perdure.core.event import ContentErased, Event, Record, Unknown
@@ -37,7 +38,7 @@ _OUTSIDE = (
     *(ev.CancelRequested, BudgetGranted, CompactionRequested, ev.TurnTakenUp, Unknown),
     *(ev.ModelCalled, ev.ModelReplied, ev.ModelFailed, ev.ModelInterrupted, ev.SideCallOpened),
     *(ev.SideCallAbandoned, ev.SchemaRefused, ev.ToolsRefused, ev.FilesLost, LostFilesChecked),
-    ev.ChildAbandoned,
+    *(ev.ChildAbandoned, StoriesOutdated),
     *(memory.MemoriesOutdated, memory.ExtractionStarted, memory.ExtractionFinished),
 )
 _REPAIRS = (ev.NativeDropped, ev.EntriesReplaced, ev.EntriesRestored)  # recorded with a failure
@@ -114,7 +115,9 @@ class _Walk:
                 if isinstance(event, ev.ChildStarted):
                     await self._child(scratch, turn.exchange.calls[event.index].name, event.thread)
             repairing = isinstance(event, ev.ModelFailed) or (repairing and type(event) in _REPAIRS)
-            outside = repairing or bool(turn and turn.exchange) or _is_outside(event)
+            outside = (
+                repairing or record.seq == 1 or bool(turn and turn.exchange) or _is_outside(event)
+            )
             cues.append(Cue(record, outside))
             recorded.apply(record)
             scratch.unwritten.append(record)

@@ -178,7 +178,7 @@ async def _check(
     replaced = ev.EntriesReplaced(
         "stale story", entries, tuple(map(stubs.__getitem__, entries)), sources=replies
     )
-    return [*[replaced] * bool(entries), StoriesChecked(as_of, tuple(keep)), *filter(None, [note])]
+    return [*[replaced] * bool(entries), *filter(None, [note]), StoriesChecked(as_of, tuple(keep))]
 
 
 async def _write(runtime: Runtime, moment: Moment, place: Place, given: _Write) -> Found:
