@@ -13,6 +13,7 @@ from perdure.agent.history import Message, find_thread, moment
 from perdure.agent.inputs import checked_id, checked_user
 from perdure.agent.memories import Memories
 from perdure.agent.reply import Pending, as_pending
+from perdure.agent.results import UserResults
 from perdure.agent.search import Hit, search_threads
 from perdure.agent.stored import StoredThread
 from perdure.core.log import THREAD
@@ -42,7 +43,7 @@ class ThreadInfo:
     parent: str | None  # the thread whose child this is
 
 
-class AsyncStore(Memories, UserFiles):
+class AsyncStore(Memories, UserFiles, UserResults):
     """What `async with perdure.open(...)` gives. It can be passed to an agent as `store`."""
 
     def __init__(self, store: Store) -> None:
@@ -192,6 +193,7 @@ class BlockingStore:
         self.read_file = blocking.wrap(opened.read_file)
         self.upload = blocking.wrap(opened.upload)
         self.write_file = blocking.wrap(opened.write_file)
+        self.result = blocking.wrap(opened.result)
         self.explain = blocking.wrap(opened.explain)
         self.verify = blocking.wrap(opened.verify)
 

@@ -27,6 +27,7 @@ _MODULES = {
     "memory": "memory",
     "forget": "forget",
     "files": "project",
+    **dict.fromkeys(("sql", "result", "sync"), "sql"),
     "models": "models",
     "verify": "verify",
 }

@@ -30,7 +30,8 @@ from perdure.store.location import (
 
 ROLES = ("main", "side", "summary", "extraction", "review")
 _TABLES = ("memory", "compaction", "files", "skills", "suggestions", "explore", "budget")
-_KNOWN = ("name", "tools", "prompt", "models", "limits", "mcp", *_TABLES)
+_KNOWN = ("name", "tools", "prompt", "models", "limits", "mcp", "sql", *_TABLES)
+_SQL = ("postgres", "read", "uploads", "timeout_s", "memory_mb", "max_rows")
 
 
 class Project:
@@ -88,6 +89,23 @@ class Project:
             limits=settings.table("limits").build(Limits),
         )
 
+    @cached_property
+    def sql(self) -> parts.SQL:
+        """What [sql] sets up, whether or not the agent has it mounted. It needs no model."""
+        table = self._settings.table("sql")
+        given = table.get("sources", default=["data"] * (self.root / "data").is_dir())
+        sources = given if isinstance(given, list) else [given]
+        if not all(isinstance(source, str) for source in sources):
+            raise table.error('sources must list paths, as in ["data"]')
+        paths = [s if "://" in s else self.root / Path(s).expanduser() for s in sources]
+        cache = self.root / table.get("cache", str, ".perdure/table-cache")
+        known = table.only(["enabled", *inspect.signature(parts.SQL).parameters])
+        own = {key: known.get(key) for key in _SQL if key in known}
+        try:
+            return parts.SQL(*paths, cache=cache, **own)
+        except ConfigError as error:
+            raise table.error(error) from None
+
     def _own(self, role: str) -> list[Model]:
         return self._listed(role) or self._listed("side")
 
@@ -130,6 +148,8 @@ class Project:
                 if folder.exists() or "folder" in found
                 else ()
             )
+        if self._on("sql"):
+            yield self.sql
         if found := self._on("suggestions"):
             yield found.build(parts.Suggestions, "enabled")
         if found := self._on("explore"):

@@ -9,9 +9,8 @@ import contextlib
 import difflib
 import os
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import chain, count
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ from perdure.components.results import RESULT_ID
 from perdure.components.sql import databases, formats
 from perdure.components.sql.job import Job
 from perdure.components.sql.origins import Earlier, Origin, ProjectFile, Upload
-from perdure.components.sql.settings import Reading, table_name
+from perdure.components.sql.settings import Reading, table_name, unused
 from perdure.core.log import Logs
 from perdure.core.text import clean
 from perdure.errors import InputError
@@ -165,7 +164,7 @@ class Catalogue:
         if name not in self._parts:
             named: dict[str, str] = {}
             for part in origin.parts(self._job):
-                named[part and _unused(table_name(part), named)] = part
+                named[part and unused(table_name(part), named)] = part
             self._parts[name] = named
         parts = self._parts[name]
         lone_sheet = len(parts) == 1 and origin.label.lower().endswith(formats.WORKBOOKS)
@@ -183,7 +182,7 @@ class Catalogue:
         counts = Counter(stems)
         for (path, make), stem in zip(files, stems, strict=True):
             clash = counts[stem] > 1 or stem in self._origins or RESULT_ID.fullmatch(stem)
-            name = _unused(table_name(path), {*self._origins, *counts}) if clash else stem
+            name = unused(table_name(path), {*self._origins, *counts}) if clash else stem
             self._origins[name] = make(name, self._reading(name, stem))
             self._stems.setdefault(stem, []).append(name)
 
@@ -193,11 +192,6 @@ class Catalogue:
 
 def _part_name(table: Table) -> str:
     return table.name.partition(".")[2] or table_name(table.part)
-
-
-def _unused(name: str, taken: Container[str]) -> str:
-    numbered = (f"{name}_{number}" for number in count(2))
-    return next(one for one in chain([name], numbered) if one not in taken)
 
 
 def _files(path: Path) -> Iterator[tuple[str, Path, Path | None]]:

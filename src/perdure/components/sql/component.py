@@ -17,6 +17,7 @@ from perdure.components.sql import describing, running, settings
 from perdure.components.sql.catalogue import SUFFIXES, Catalogue, Unknown, User
 from perdure.components.sql.job import Job
 from perdure.components.sql.origins import Frame, Origin
+from perdure.components.sql.postgres import servers
 from perdure.core import events as ev
 from perdure.core.component import Component, Moment, Runtime, Work
 from perdure.core.event import Event, Record, Source, stored
@@ -75,8 +76,9 @@ class SQL(Component[_State]):
     """Lets the model run SELECT over `sources`, the user's uploads and earlier results.
 
     A source is a folder, a data file, a SQLite or DuckDB file, or a dict from table names to files
-    and DataFrames. `read` says how to read files that leave a doubt, as in
-    `{"sales": {"dates": "dmy"}}`. Parsed files are kept in `cache`, by default beside the store.
+    and DataFrames. `postgres` names servers, as in `{"shop": {"url": ..., "tables": ["orders"]}}`.
+    `read` says how to read files that leave a doubt, as in `{"sales": {"dates": "dmy"}}`.
+    Parsed files are kept in `cache`, by default beside the store.
     """
 
     name = "sql"
@@ -85,6 +87,7 @@ class SQL(Component[_State]):
     def __init__(
         self,
         *sources: str | os.PathLike[str] | Mapping[str, Any],
+        postgres: Mapping[str, Mapping[str, Any]] | None = None,
         read: Mapping[str, Any] | None = None,
         uploads: bool = True,
         cache: str | os.PathLike[str] | None = None,
@@ -102,7 +105,7 @@ class SQL(Component[_State]):
         self._paths = [_path(one) for one in sources if not isinstance(one, Mapping)]
         self._named: dict[str, Path | Origin] = {}
         named = [pair for one in sources if isinstance(one, Mapping) for pair in one.items()]
-        for name, one in [(name, _named(name, one)) for name, one in named]:
+        for name, one in [*((n, _named(n, one)) for n, one in named), *servers(postgres or {})]:
             own = settings.table_name(name)
             if own in self._named or results.RESULT_ID.fullmatch(own):
                 raise ConfigError(f"The table name {name!r} is taken. Choose another.")

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from perdure.components.sql.duck import Database, quoted
-from perdure.components.sql.formats import Loaded
 from perdure.components.sql.job import Job
+from perdure.components.sql.loaded import Loaded
 
 SUFFIXES = (".db", ".sqlite", ".sqlite3", ".duckdb", ".ddb")
 BATCH_ROWS = 20_000

@@ -55,7 +55,7 @@ def describe(job: Job, table: Table) -> str:
             ((rows,),) = db.execute(f"SELECT count(*) FROM {loaded.relation}")
             columns = db.columns(loaded.relation)
             first = db.execute(f"FROM {loaded.relation} LIMIT {SAMPLED_ROWS}")
-    notes = [*(doubt.message for doubt in loaded.doubts), *loaded.notes]
+    notes = [*(doubt.message for doubt in loaded.doubts), *loaded.notes, *loaded.hints]
     lines = [f"# {name}", "", f"{counted(rows, 'row')}, from {table.label}.", ""]
     lines += [line for note in notes for line in (f"Note: {note}", "")]
     lines += ["| Column | Type | Samples |", "|---|---|---|"]

@@ -44,6 +44,7 @@ class Database:
             settings |= {"memory_limit": f"{memory_mb}MiB", "threads": threads}
         self.connection = library("duckdb").connect(config=settings)
         self.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+        self.spill = spill
         self._held: Any = None
         self._allowed: list[str] = []
         self._numbers = count()

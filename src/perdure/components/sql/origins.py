@@ -11,8 +11,8 @@ from perdure.components.files.shelf import Version
 from perdure.components.results import find_result
 from perdure.components.sql import cache, databases, formats
 from perdure.components.sql.duck import Database
-from perdure.components.sql.formats import Loaded
 from perdure.components.sql.job import Job, reading
+from perdure.components.sql.loaded import File, Loaded
 from perdure.components.sql.settings import Reading
 from perdure.core.log import Logs
 from perdure.errors import InputError
@@ -52,15 +52,15 @@ class ProjectFile:
         def parse(into: Database) -> Loaded:
             if self.path.suffix.lower() in databases.SUFFIXES:
                 return databases.load(job, into, self.path, part)
-            return formats.load(into, self._file(), part)
+            return formats.load(job, into, self._file(), part)
 
         with reading(self.label):
             if self.path.suffix.lower() == ".parquet" or databases.is_duckdb(self.path):
                 return parse(db)
             return cache.table(job, db, self.path, (self.how, self.label, self.name, part), parse)
 
-    def _file(self) -> formats.File:
-        return formats.File(self.label, self.name, self.path, self.how)
+    def _file(self) -> File:
+        return File(self.label, self.name, self.path, self.how)
 
 
 @dataclass(frozen=True)
@@ -81,12 +81,12 @@ class Upload:
     def load(self, job: Job, db: Database, part: str) -> Loaded:
         job.sources.append(self.version.source)
         with reading(self.label):
-            loaded = formats.load(db, self._file(job), part)
+            loaded = formats.load(job, db, self._file(job), part)
             return replace(loaded, relation=db.table(f"FROM {loaded.relation}"))
 
-    def _file(self, job: Job) -> formats.File:
+    def _file(self, job: Job) -> File:
         data = job.wait(self.logs.get_object(self.version.digest))
-        return formats.File(self.label, self.name, data, self.how)
+        return File(self.label, self.name, data, self.how)
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,6 +8,7 @@ from perdure.components.sql import duck, statement
 from perdure.components.sql.catalogue import AS_TEXT, Catalogue, Table
 from perdure.components.sql.duck import Database, literal, quoted
 from perdure.components.sql.job import ERROR_CHARS, Job
+from perdure.components.sql.loaded import Loaded
 from perdure.components.sql.origins import Earlier, Upload
 from perdure.core.text import clean, clip
 from perdure.errors import InputError
@@ -33,35 +34,42 @@ def run(job: Job, catalogue: Catalogue, sql: str) -> Ran:
             tables[written] = catalogue.find(written)
     private = any(isinstance(table.origin, Upload | Earlier) for table in tables.values())
     with job.database(spill=not private) as db:
-        notes: list[str] = []
+        notes, hints = list[str](), list[str]()
         for written, table in tables.items():
             with contextlib.suppress(*[InputError] * (written[-1].lower() in parsed.own)):
-                notes += [*_show(job, db, written, table), *catalogue.shadowed(table)]
+                loaded = table.origin.load(job, db, table.part)
+                _show(db, written, table, loaded, parsed.ordered)
+                mixed = [d.message for d in loaded.doubts if table.as_text or not d.type]
+                notes += [*loaded.notes, *mixed, *catalogue.shadowed(table)]
+                hints += loaded.hints
         output, notes = db.file(b""), list(dict.fromkeys(notes))
         db.seal()
+        duckdb = duck.library("duckdb")
         try:
             with job.timed():
                 return _select(job, db, sql, output, tuple(notes))
-        except duck.library("duckdb").ProgrammingError as error:
-            said = str(error).removeprefix("Invalid Input Error: ")
-            raise InputError("\n".join([clip(clean(said), ERROR_CHARS), *notes])) from None
+        except (duckdb.ProgrammingError, duckdb.DataError) as error:
+            said = clip(clean(str(error)).removeprefix("Invalid Input Error: "), ERROR_CHARS)
+            raise InputError("\n".join([said, *notes, *hints])) from None
 
 
-def _show(job: Job, db: Database, written: tuple[str, ...], table: Table) -> tuple[str, ...]:
-    """Give the table the name that the query calls it by."""
-    loaded = table.origin.load(job, db, table.part)
+def _show(
+    db: Database, written: tuple[str, ...], table: Table, loaded: Loaded, ordered: set[str]
+) -> None:
+    """Give the table the name that the query calls it by. A doubtful column raises if it is used."""
     way_out = f" The table {table.name}{AS_TEXT} has the column as it was written."
-    refusals = [
-        f"error({literal(doubt.message + way_out)})::{doubt.type} AS {quoted(doubt.column)}"
-        for doubt in (() if table.as_text else loaded.doubts)
-    ]
+    refusals = []
+    for doubt in () if table.as_text else loaded.doubts:
+        if doubt.type:
+            column, refusal = quoted(doubt.column), f"error({literal(doubt.message + way_out)})"
+            refusals.append(f"IF({column} IS NULL, NULL, {refusal})::{doubt.type} AS {column}")
+        elif doubt.column.lower() in ordered:
+            raise InputError(f"{doubt.message} As text it would sort wrongly.{way_out}")
     columns = f"* REPLACE ({', '.join(refusals)})" if refusals else "*"
     if len(written) > 1:
         db.execute(f"CREATE SCHEMA IF NOT EXISTS {quoted(written[0])}")
-    db.execute(
-        f"CREATE OR REPLACE VIEW {quoted(*written)} AS SELECT {columns} FROM {loaded.relation}"
-    )
-    return loaded.notes
+    select = f"SELECT {columns} FROM {loaded.relation}"
+    db.execute(f"CREATE OR REPLACE VIEW {quoted(*written)} AS {select}")
 
 
 def _select(job: Job, db: Database, sql: str, output: str, notes: tuple[str, ...]) -> Ran:

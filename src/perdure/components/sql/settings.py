@@ -4,11 +4,12 @@ import codecs
 import difflib
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
+from itertools import chain, count
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from msgspec import Meta, Struct, field
+from msgspec import Meta, Struct
 
 from perdure.errors import ConfigError
 
@@ -44,7 +45,7 @@ class Reading(Struct, frozen=True):
 class Server(Struct, frozen=True):
     url: str
     tables: Annotated[tuple[str, ...], Meta(min_length=1)]
-    max_rows: Annotated[int, Meta(ge=1)] = field(default=1_000_000)
+    max_rows: Annotated[int, Meta(ge=1)] = 1_000_000
 
 
 def table_name(text: str) -> str:
@@ -52,6 +53,11 @@ def table_name(text: str) -> str:
     spelled = unicodedata.normalize("NFKC", text).lower()
     kept = "".join(c if unicodedata.category(c)[0] in "LMN" else " " for c in spelled)
     return re.sub(" +", "_", kept.strip()) or "_"
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    numbered = (f"{name}_{number}" for number in count(2))
+    return next(one for one in chain([name], numbered) if one not in taken)
 
 
 def checked(kind: type[T], given: Any, where: str) -> T:

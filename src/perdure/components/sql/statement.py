@@ -13,12 +13,28 @@ TABLE_FUNCTIONS = ("range", "generate_series", "unnest", "json_each", "json_tree
 
 LISTING = "The tool list_tables, or `perdure sql --tables`, lists the tables."
 _NODES = ("SELECT_NODE", "SET_OPERATION_NODE", "RECURSIVE_CTE_NODE", "CTE_NODE")
+_ORDERING = {
+    *("ORDER_DEFAULT", "ASCENDING", "DESCENDING", "COMPARE_BETWEEN"),
+    *(f"COMPARE_{way}THAN{equal}" for way in ("LESS", "GREATER") for equal in ("", "OREQUALTO")),
+    *(
+        "min",
+        "max",
+        "median",
+        "quantile",
+        "quantile_disc",
+        "min_by",
+        "max_by",
+        "arg_min",
+        "arg_max",
+    ),
+}
 _ONLY_SELECT = "Only one SELECT statement can run. The data cannot be changed."
 
 
 class Statement(NamedTuple):
     tables: list[tuple[str, ...]]  # each name as written, in its parts
     own: set[str]  # those that WITH defines
+    ordered: set[str]  # the columns whose values are compared or sorted as they are
 
 
 def parse(db: Database, sql: str) -> Statement:
@@ -30,7 +46,7 @@ def parse(db: Database, sql: str) -> Statement:
     if [statement.type.name for statement in statements] != ["SELECT"]:
         hint = " A PIVOT must list its values: ON x IN ('a', 'b')." * ("pivot" in sql.lower())
         raise InputError(_ONLY_SELECT + hint)
-    found = Statement([], set())
+    found = Statement([], set(), set())
     try:
         tree = json.loads(db.execute("SELECT json_serialize_sql(?)", sql)[0][0])
     except RecursionError:
@@ -47,6 +63,10 @@ def _visit(node: dict[str, Any], found: Statement) -> None:
     found.own.update(entry["key"].lower() for entry in node.get("cte_map", {}).get("map", ()))
     if kind.endswith("_NODE") and kind not in _NODES:  # such as a DELETE inside WITH
         raise InputError(_ONLY_SELECT)
+    if kind in _ORDERING or node.get("function_name", "").lower() in _ORDERING:
+        given = [*node.values(), *node.get("children", ()), *node.get("arguments", ())]
+        for item in (one.get("expression", one) for one in given if isinstance(one, dict)):
+            found.ordered.update(name.lower() for name in item.get("column_names", ())[-1:])
     if kind == "BASE_TABLE":
         found.tables.append(tuple(node["qualified_name"]["path"]))
     elif kind == "SHOW_REF" and not node.get("query"):

@@ -1,0 +1,234 @@
+"""Giving columns of text their types. Every value has a say, and a doubt is never settled by luck.
+
+A column is a number or a date only if all of its values are. Where they can be read in two ways,
+the rest of the column decides, then the file's other columns, and failing that a setting.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+
+from perdure.components.sql import spelling
+from perdure.components.sql.duck import Database, literal, quoted
+from perdure.components.sql.layout import TOTAL
+from perdure.components.sql.loaded import Doubt, File, Loaded
+from perdure.components.sql.spelling import DATES, NUMBERS, PLAIN
+from perdure.errors import InputError
+
+SAMPLE_ROWS = 2000
+
+_MARKS = {"decimal": ".", "point": ".", "comma": ","}
+_ORDERS = {"dmy": "dmy", "mdy": "mdy"}
+_WORDS = {*spelling.MISSING, "true", "false"}
+_MISSING = f"({', '.join(map(literal, spelling.MISSING))})"
+_TEXT = re.compile(r"(?i)(?!(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)\w*\W+\d)[^\W\d]")
+_SERIAL = re.compile(r"[2-5]\d{4}(\.\d+)?")
+_DAY_NAME = re.compile(r"(?i)date|(^|[ _])(day|at)$")
+
+
+@dataclass
+class _Column:
+    name: str
+    sample: list[str]
+    unit: str
+    classes: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def v(self) -> str:
+        return quoted(self.name)
+
+    def share(self, classes: Collection[str]) -> float:
+        counted = self.classes.total() - self.classes["missing"]
+        return sum(self.classes[name] for name in classes) / max(1, counted)
+
+    def shows(self, meanings: Mapping[str, str]) -> set[str]:
+        return {meaning for name, meaning in meanings.items() if name in self.classes}
+
+
+class Typing:
+    """Types the columns `names` of a relation.
+
+    With `standard`, the format has a decimal point unless the values speak against it.
+    """
+
+    def __init__(
+        self, db: Database, file: File, relation: str, names: Collection[str], *, standard: bool
+    ) -> None:
+        self._db, self._file, self._standard = db, file, standard
+        self._all = [name for name, _ in db.columns(relation)]
+        known = {name.lower() for name in self._all}
+        self._as_text = {name.lower() for name in file.how.text}
+        own = (
+            f"{spelling.text(quoted(n))} AS {quoted(n)}" if n in names else quoted(n)
+            for n in self._all
+        )
+        self._relation = f"(SELECT {', '.join(own)} FROM {relation})"
+        self._notes = [
+            f"{file.label} has no column {name!r}, which the setting text names."
+            for name in sorted(self._as_text - known)
+        ]
+        self._doubts: list[Doubt] = []
+        self._hints: list[str] = []
+        self._sample = db.table(f"FROM {self._relation} LIMIT {SAMPLE_ROWS}")
+        rows = db.execute(f"SELECT {', '.join(map(quoted, names)) or 1} FROM {self._sample}")
+        self._columns = {}
+        for index, name in enumerate(names):
+            sample = [row[index] for row in rows if row[index] is not None]
+            unit = next((u for u in spelling.UNITS if u in "".join(sample)), "")
+            self._columns[name] = _Column(name, sample, unit)
+
+    def result(self, optional: Collection[str] = ()) -> Loaded:
+        """Columns that are `optional` are dropped if they are empty."""
+        self._count()
+        kept = [n for n in self._all if n not in optional or self._columns[n].classes]
+        typed = (
+            f"{self._typed(self._columns[n])} AS {quoted(n)}" if n in self._columns else quoted(n)
+            for n in kept
+        )
+        relation = f"(SELECT {', '.join(typed)} FROM {self._relation})"
+        return Loaded(relation, tuple(self._notes), tuple(self._doubts), tuple(self._hints))
+
+    def _count(self) -> None:
+        """One pass over all the rows. A column whose sample is all words is text anyway."""
+        wanted, ignored = [], {*_WORDS, *map(str.lower, self._file.how.missing)}
+        for column in self._columns.values():
+            words = {v for v in column.sample if _TEXT.match(v) and v.lower() not in ignored}
+            if len(words) > 2 and words.issuperset(column.sample):
+                column.classes["text"] = 1
+            else:
+                wanted.append(column)
+        first = f"{quoted(self._all[0])}::VARCHAR"
+        totals = f"min({first}) FILTER (regexp_full_match({first}, {literal(TOTAL)}))"
+        counts = [f"histogram({self._class(column)})" for column in wanted]
+        total, *found = self._db.execute(
+            f"SELECT {', '.join([totals, *counts])} FROM {self._relation}"
+        )[0]
+        for column, classes in zip(wanted, found, strict=True):
+            column.classes.update(classes or {})
+        if total:
+            self._notes.append(
+                f"{self._file.label} has rows marked {total!r}. Leave them out of a sum."
+            )
+
+    def _class(self, column: _Column) -> str:
+        return spelling.classify(column.v, column.unit, self._file.how.missing)
+
+    def _typed(self, column: _Column) -> str:
+        v, classes = column.v, column.classes.keys() - {"missing"}
+        if self._file.how.missing:
+            v = f"(CASE WHEN {v} NOT IN ({', '.join(map(literal, self._file.how.missing))}) THEN {v} END)"
+        if not classes or column.name.lower() in self._as_text:
+            return v
+        family = max(NUMBERS, DATES, {"boolean"}, key=column.share)
+        if "code" in classes:
+            value = self._example(column, {"code"})
+            self._hints.append(f"{self._about(column)} is text, so that {value} keeps every digit.")
+            if classes & NUMBERS - {"integer"} and column.share(NUMBERS) >= 0.5:
+                self._doubts.append(Doubt(column.name, "", f"{self._hints.pop()} Cast it."))
+        elif classes - family and column.share(family) >= 0.5 and family != {"boolean"}:
+            self._mixed(column, classes - family)
+        if classes - family:
+            return v
+        given = v
+        if "missing" in column.classes:
+            given = f"(CASE WHEN lower({v}) NOT IN {_MISSING} THEN {v} END)"
+        convert = self._number if family is NUMBERS else self._date if family is DATES else None
+        if (typed := convert(column, given) if convert else f"{given}::BOOLEAN") is None:
+            return v
+        if count := column.classes["missing"]:
+            value = self._example(column, {"missing"})
+            self._notes.append(
+                f"{self._about(column)} has {value} or the like {count:,} times, read as NULL."
+            )
+        return typed
+
+    def _number(self, column: _Column, v: str) -> str | None:
+        classes, given = column.classes.keys() - {"missing"}, self._file.how.decimal
+        unclear = classes & {"point?", "comma?"}
+        marks = column.shows(_MARKS) | ({given} if given else set())
+        if len(marks) > 1:
+            odd = {name for name, mark in _MARKS.items() if mark != (given or ".")}
+            what = f"has {self._example(column, odd)}, though the decimal mark is {given or '.'!r} elsewhere"
+            self._doubt(column, "DOUBLE", what, "Correct the file")
+            return None
+        marks = marks or self._elsewhere(_MARKS, NUMBERS)
+        if unclear and len(marks) != 1:
+            value = self._example(column, unclear)
+            fix = self._file.setting('decimal = "." or decimal = ","')
+            if not (self._standard and classes == {"point?"}):
+                what = f"has {value}, which may be a fraction or thousands"
+                self._doubt(column, "DOUBLE", what, f"To say which, {fix}")
+                return None
+            marks = {"."}
+            self._notes.append(
+                f"{self._about(column)} has {value}, read as a fraction. To be sure, {fix}."
+            )
+        mark = min(marks, default=".")
+        fractions = {*_MARKS, "point?" if mark == "." else "comma?"}
+        if column.unit:
+            self._hints.append(
+                f"{self._about(column)} is in {column.unit}, and the sign is left out."
+            )
+        if (
+            _DAY_NAME.search(column.name)
+            and column.sample
+            and all(map(_SERIAL.fullmatch, column.sample))
+        ):
+            self._notes.append(
+                f"{self._about(column)} has numbers such as {column.sample[0]}. If they are a "
+                "spreadsheet's dates, add them as days to DATE '1899-12-30'."
+            )
+        plain = v if classes <= PLAIN else spelling.number(v, column.unit, mark)
+        return f"{plain}::{'DOUBLE' if classes & fractions else 'BIGINT'}"
+
+    def _date(self, column: _Column, v: str) -> str | None:
+        classes, given = column.classes.keys() - {"missing"}, self._file.how.dates
+        if "zoned" in classes:
+            if classes == {"zoned"}:
+                return f"{v}::TIMESTAMPTZ"
+            self._mixed(column, classes - {"zoned"})
+            return None
+        if classes <= PLAIN:
+            return f"{v}::{'TIMESTAMP' if 'moment' in classes else 'DATE'}"
+        orders = {given} if given else column.shows(_ORDERS) or self._elsewhere(_ORDERS, DATES)
+        fix = self._file.setting('dates = "dmy", "mdy" or "ymd"')
+        if ("year?" in classes and not given) or ("date?" in classes and len(orders) != 1):
+            value = self._example(column, {"year?", "date?"})
+            what = f"has {value}, where the order of day, month and year is unclear"
+            self._doubt(column, "TIMESTAMP", what, f"To give it, {fix}")
+            return None
+        stamp = spelling.date(v, order := min(orders, default="dmy"))
+        lost, timed = self._db.execute(
+            f"SELECT min({v}) FILTER ({stamp} IS NULL), bool_or(contains({v}, ':')) FROM {self._relation}"
+        )[0]
+        if lost:
+            what = f"has {lost[:60]!r}, which is no date in the order {order}"
+            self._doubt(column, "TIMESTAMP", what, f"Correct the file, or {fix}")
+            return None
+        return stamp if timed else f"{stamp}::DATE"
+
+    def _elsewhere(self, meanings: Mapping[str, str], family: set[str]) -> set[str]:
+        whole = (column for column in self._columns.values() if column.share(family) == 1)
+        return {meaning for column in whole for meaning in column.shows(meanings)}
+
+    def _mixed(self, column: _Column, odd: set[str]) -> None:
+        value = self._example(column, odd)
+        fix = self._file.setting(f"missing = [{value}] or text = [{column.name!r}]")
+        said = f"{self._about(column)} is text, as it has {value} among its values. Use TRY_CAST, or {fix}."
+        self._doubts.append(Doubt(column.name, "", said))
+
+    def _doubt(self, column: _Column, kind: str, what: str, fix: str) -> None:
+        self._doubts.append(Doubt(column.name, kind, f"{self._about(column)} {what}. {fix}."))
+
+    def _about(self, column: _Column) -> str:
+        return f"Column {column.name!r} of {self._file.label}"
+
+    def _example(self, column: _Column, classes: Collection[str]) -> str:
+        among = f"{self._class(column)} IN ({', '.join(map(literal, classes))})"
+        for relation in (self._sample, self._relation):
+            if found := self._db.execute(
+                f"SELECT {column.v} FROM {relation} WHERE {among} LIMIT 1"
+            ):
+                return repr(found[0][0][:60])
+        raise InputError(f"{self._file.label} changed while it was read. Try again.")

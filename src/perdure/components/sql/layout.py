@@ -1,0 +1,154 @@
+"""Finding the table among a file's rows. Every row with content that is left out gets a note."""
+
+import csv
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, chain, islice
+from operator import or_
+from unicodedata import normalize
+
+from perdure.components.sql.loaded import File
+from perdure.components.sql.settings import unused
+from perdure.core.text import clean
+from perdure.errors import InputError
+
+DELIMITERS = ("\t", ";", ",", "|")
+HEAD_ROWS = 60
+TITLE_ROWS = 12
+FOOTER_ROWS = 5
+TOTAL = r"(?i)(grand |sub ?-?)?totals?:?|(sum|summe|gesamt|gesamtergebnis|totaal|totale):?"
+
+_VALUE = re.compile(r"[-+(\u2212]?[$€£¥]?\d[\d\s.,:/T+Z-]*[%$€£¥)]?")
+_YEAR = re.compile(r"(19|20)\d\d([-/]\d\d){0,2}")
+
+Row = Sequence[str]
+
+
+def delimiter_of(lines: Sequence[str]) -> str:
+    """The one that gives the most rows the same width."""
+
+    def score(delimiter: str) -> tuple[int, int]:
+        rows = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        widths = [len(row) for row in rows if _filled(row)]
+        best = max(((n, w) for w, n in Counter(widths).items() if w > 1), default=(0, 0))
+        return (
+            best
+            if best[0] and (widths[0] == best[1] or best[0] > max(1, len(widths) / 3))
+            else (0, 0)
+        )
+
+    best = max(DELIMITERS, key=score)
+    return best if score(best)[0] else ","
+
+
+def is_footer(row: Row, width: int, after_gap: bool) -> bool:
+    """A row of totals, or a remark below the table."""
+    first, *rest = _filled(row)
+    if rest:
+        return bool(re.fullmatch(TOTAL, first)) and all(map(_VALUE.fullmatch, rest))
+    return width > 1 and (len(row) == 1 or after_gap) and not _VALUE.fullmatch(first)
+
+
+class Layout:
+    """`rows` start at the file's row 1. `notes` is complete once `body` has been read."""
+
+    def __init__(self, file: File, rows: Iterable[Row]) -> None:
+        self._file, self._rows = file, iter(rows)
+        self.notes: list[str] = []
+        given = file.how.header_row
+        self._head = head = list(islice(self._rows, HEAD_ROWS + (given or 0)))
+        if not any(map(_filled, head)):
+            raise InputError(f"{file.label} is empty. Save it again, with a header and rows.")
+        if given and not (given <= len(head) and _filled(head[given - 1])):
+            raise InputError(f"Row {given} of {file.label} is empty. Correct header_row.")
+        self.start = _header_row(head) if given is None else given
+        header = head[self.start - 1] if self.start else [""] * max(map(len, head))
+        above = [row for row in head[: max(0, self.start - 1)] if _filled(row)]
+        if given is None and above:
+            self._note(
+                f"the header is taken to be row {self.start}, and what is above it is left out "
+                f"({_shown(above[0])})",
+                "header_row",
+            )
+        elif given is None and not self.start:
+            self._note("the first row looks like data, and is read as data", "header_row = 1")
+        self.names: list[str] = []
+        self.unnamed = {index for index, name in enumerate(header) if not name.strip()}
+        taken: set[str] = set()
+        for number, cell in enumerate(header, 1):
+            name = " ".join(normalize("NFC", clean(cell)).split()) or f"column{number}"
+            taken.add(own := unused(name.lower(), taken))
+            self.names.append(name + own[len(name.lower()) :])
+
+    def body(self) -> Iterator[Row]:
+        """The rows that have content, each as wide as the header."""
+        given, width, previous = self._file.how.footer_rows, len(self.names), self.start
+        held, most, short = deque[tuple[int, Row, bool]](), given or FOOTER_ROWS, list[int]()
+        for number, row in enumerate(chain(self._head[self.start :], self._rows), self.start + 1):
+            if "".join(row).strip():
+                held.append((number, row, number > previous + 1))
+                previous = number
+                if len(held) > most:
+                    yield self._fitted(*held.popleft()[:2], short)
+        rows, kept = list(held), 0 if given else len(held)
+        if given is None:
+            gaps = accumulate((gap for _, _, gap in rows), or_)
+            footers = [is_footer(r[1], width, gap) for r, gap in zip(rows, gaps, strict=True)]
+            while kept and footers[kept - 1]:
+                kept -= 1
+            for number, row, _ in rows[kept:]:
+                what = f"row {number} ({_shown(row)}) is left out as a total or a remark"
+                self._note(what, "footer_rows = 0")
+        yield from (self._fitted(number, row, short) for number, row, _ in rows[:kept])
+        if short:
+            self.notes.append(
+                f"In {self._file.label}, some rows are shorter than the header, first row "
+                f"{short[0]}. Their last columns are read as NULL."
+            )
+
+    def _fitted(self, number: int, row: Row, short: list[int]) -> Row:
+        if len(row) == (width := len(self.names)):
+            return row
+        if _filled(row[width:]):
+            raise InputError(
+                f"Row {number} of {self._file.label} has {len(row)} values ({_shown(row)}), and "
+                f"its header has {width}. Put quotes around a value that holds the delimiter, or "
+                f"{self._file.setting('delimiter or header_row')}."
+            )
+        if not short and set(range(len(row), width)) - self.unnamed:
+            short.append(number)
+        return [*row, *[""] * width][:width]
+
+    def _note(self, what: str, setting: str) -> None:
+        fix = self._file.setting(setting)
+        self.notes.append(f"In {self._file.label}, {what}. If that is wrong, {fix}.")
+
+
+def _header_row(head: Sequence[Row]) -> int:
+    """Its number, or 0 if there is none."""
+    rows = [(number, row) for number, row in enumerate(head, 1) if _filled(row)]
+    counts = [len(_filled(row)) for _, row in rows]
+    values = [[c for c in _filled(row) if _VALUE.fullmatch(c)] for _, row in rows] + [[]]
+    at = next(index for index, count in enumerate(counts) if count > max(counts) / 2)
+    if counts[0] == 1 and len(rows[0][1]) == max(counts) == 2 and not rows[0][1][0].strip():
+        at = 0  # one column beside an index that has no name
+    for index in range(at + 1, min(TITLE_ROWS, len(rows))):
+        after_gap = rows[index][0] > rows[index - 1][0] + 1
+        details = after_gap and max(counts[:index]) <= 2 and values[index + 1]
+        groups = index == at + 1 and counts[index] > counts[at] + (not rows[at][1][0].strip())
+        if (details or groups) and not values[index] and counts[index] == max(counts):
+            at = index
+            break
+    # Years and months are often the names of columns.
+    if len(values[at]) >= len(values[at + 1]) and not all(map(_YEAR.fullmatch, values[at])):
+        return rows[at - 1][0] if at else 0
+    return rows[at][0]
+
+
+def _filled(row: Row) -> list[str]:
+    return [text for cell in row if (text := cell.strip())]
+
+
+def _shown(row: Row) -> str:
+    return repr(", ".join(_filled(row))[:60])

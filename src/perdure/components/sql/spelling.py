@@ -1,0 +1,106 @@
+"""The ways in which a number or a date is written, as SQL over an expression `v` of text."""
+
+from perdure.components.sql.duck import literal
+
+_ERRORS = ("#n/a", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!")
+MISSING = ("na", "n/a", "n.a.", "nan", "null", "none", "\\n", "-", "--", "\u2013", "?", *_ERRORS)
+UNITS = "$€£¥%"
+
+# What each class of value can be part of. The commonest need no cleaning, and are tried first.
+PLAIN = {"integer", "decimal", "day", "moment"}
+NUMBERS = {"integer", "whole", "decimal", "point", "comma", "point?", "comma?"}
+DATES = {"day", "moment", "zoned", "date", "dmy", "mdy", "date?", "year?"}
+
+_TIME = r"[T ]\d\d:\d\d(:\d\d(\.\d+)?)?"
+_TIMES = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
+_CLEAR = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y")
+_ORDERS = {"dmy": "%d %m %Y", "mdy": "%m %d %Y", "ymd": "%Y %m %d"}
+_SHORT = r"(\d\d?[-/]\d\d?[-/]|\d\d\.\d\d\.|\d\d?[- ][A-Za-z]{3}[- ])\d\d( .*)?"
+
+
+def text(v: str) -> str:
+    return f"nullif(trim(replace(nfc_normalize({v}), chr(160), ' ')), '')"
+
+
+def classify(v: str, unit: str, missing: tuple[str, ...]) -> str:
+    """A class with ? can be read in two ways. A "code" would lose something as a number."""
+    n, dmy, mdy = _bare(v, unit), date(v, "dmy"), date(v, "mdy")
+    iso = f"TRY_CAST({v} AS TIMESTAMP) IS NOT NULL"
+    cases = [
+        (f"{v} IS NULL", None),
+        *([(f"{v} IN ({', '.join(map(literal, missing))})", None)] if missing else []),
+        (_is(v, r"-?(0|[1-9]\d{0,17})"), "integer"),
+        (_is(v, r"-?(0|[1-9]\d*)\.(\d\d?|\d{4,})"), "decimal"),
+        (_is(v, r"\d{4}-\d\d-\d\d") + f" AND {iso}", "day"),
+        (_is(v, r"\d{4}-\d\d-\d\d" + _TIME) + f" AND {iso}", "moment"),
+        (_is(v, r"0\d+|-?\d{19,}|\+\d{7,}"), "code"),
+        (f"lower({v}) IN ({', '.join(map(literal, MISSING))})", "missing"),
+        (f"lower({v}) IN ('true', 'false')", "boolean"),
+        (_is(v, r"(?i)-?inf(inity)?"), "decimal"),
+        (_is(v, r"\D*"), "text"),
+        (_is(n, r"-?(0|[1-9]\d{0,17})"), "whole"),
+        (_is(n, r"-?[1-9]\d{0,2}\.\d{3}"), "point?"),
+        (_is(n, r"-?[1-9]\d{0,2},\d{3}"), "comma?"),
+        (_is(n, _number(r"\.", ",")), "point"),
+        (_is(n, _number(",", r"\.")), "comma"),
+        (
+            _is(v, r"\d{4}-\d\d-\d\d" + _TIME + r" ?(Z|UTC|[-+]\d\d(:?\d\d)?)") + f" AND {iso}",
+            "zoned",
+        ),
+        (_is(v, _SHORT), "year?"),
+        (f"NOT regexp_matches({v}, '\\d{{4}}')", "text"),
+        (f"{dmy} = {mdy}", "date"),
+        (f"{dmy} != {mdy}", "date?"),
+        (f"{dmy} IS NOT NULL", "dmy"),
+        (f"{mdy} IS NOT NULL", "mdy"),
+    ]
+    whens = (f"WHEN {test} THEN {literal(name) if name else 'NULL'}" for test, name in cases)
+    return f"CASE {' '.join(whens)} ELSE 'text' END"
+
+
+def number(v: str, unit: str, decimal: str) -> str:
+    """As text that can be cast."""
+    thousands = "," if decimal == "." else "."
+    return f"replace(replace({_bare(v, unit)}, '{thousands}', ''), ',', '.')"
+
+
+def date(v: str, order: str) -> str:
+    """A TIMESTAMP, or NULL. A year of two digits is from 1969 to 2068."""
+    spaced = v
+    for pattern, to in ((r"^(\w+)[-/., ]+(\w+)[-/., ]+(\d+)[T, ]*", r"\1 \2 \3 "), (" $", "")):
+        spaced = f"regexp_replace({spaced}, '{pattern}', '{to}')"
+
+    def parse(*days: str) -> str:
+        return f"try_strptime({spaced}, {[day + time for day in days for time in _TIMES]})"
+
+    short = parse(_ORDERS[order].replace("Y", "y"), "%y %b %d" if order == "ymd" else "%d %b %y")
+    year_first = _is(v, r"\d{4}\D.*")
+    rest = parse(*_CLEAR[1:], *[_ORDERS[order]] * (order != "ymd"))
+    return (
+        f"(CASE WHEN {year_first} THEN {parse(_CLEAR[0])} WHEN {_is(v, _SHORT)} THEN {short} "
+        f"ELSE {rest} END)"
+    )
+
+
+def _number(point: str, thousands: str) -> str:
+    grouped = rf"[1-9]\d{{0,2}}({thousands}\d{{3}})+|[1-9]\d?({thousands}\d\d)+{thousands}\d{{3}}"
+    fraction = rf"(0|[1-9]\d*)?{point}\d+"
+    power = rf"{fraction}([eE][-+]?\d{{1,3}})?|[1-9]\d*[eE][-+]\d{{1,3}}"  # 12e4 is often a code
+    return rf"-?(({grouped})({point}\d+)?|{power})"
+
+
+def _bare(v: str, unit: str) -> str:
+    """With a leading minus, and with no unit and no spaces or apostrophes between thousands."""
+    v = f"translate({v}, '\u2212\u202f\u2019''', '-   ')"
+    steps = [(f" ?[{unit}] ?", "")] * bool(unit) + [
+        (r"^\((.*)\)$|^(.*)-$", r"-\1\2"),
+        (r"^\+", ""),
+        (r"^(-?[1-9]\d{0,2}) (\d{3})(?: (\d{3}))?(?: (\d{3}))?([.,]\d+)?$", r"\1\2\3\4\5"),
+    ]
+    for pattern, to in steps:
+        v = f"regexp_replace({v}, '{pattern}', '{to}')"
+    return v
+
+
+def _is(v: str, pattern: str) -> str:
+    return f"regexp_full_match({v}, {literal(pattern)})"
