@@ -29,6 +29,7 @@ _MODULES = {
     "forget": "forget",
     "files": "project",
     "stories": "stories",
+    **dict.fromkeys(("sql", "result", "sync"), "sql"),
     "models": "models",
     "verify": "verify",
 }
