@@ -8,8 +8,8 @@ import msgspec
 
 from perdure.agent.inputs import checked_id
 from perdure.agent.memories import changed, described, lineage
-from perdure.components.files.shelf import own_path, read_shelf
 from perdure.agent.transfer.events import log_rows
+from perdure.components.files.shelf import own_path, read_shelf
 from perdure.components.memory import upkeep
 from perdure.components.memory.book import IN_FORCE, gist, read_book
 from perdure.components.memory.events import MEMORY, MemoryWritten

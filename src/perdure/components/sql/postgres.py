@@ -20,8 +20,14 @@ from perdure.errors import ConfigError, InputError
 CONNECT_S = 10
 
 _TYPES = {
-    "bool": "BOOLEAN", "int2": "SMALLINT", "int4": "INTEGER", "int8": "BIGINT",
-    "float4": "FLOAT", "float8": "DOUBLE", "json": "JSON", "jsonb": "JSON",
+    "bool": "BOOLEAN",
+    "int2": "SMALLINT",
+    "int4": "INTEGER",
+    "int8": "BIGINT",
+    "float4": "FLOAT",
+    "float8": "DOUBLE",
+    "json": "JSON",
+    "jsonb": "JSON",
     **{name: name for name in ("date", "time", "timestamp", "timestamptz", "interval", "uuid")},
 }
 _SESSION = (
