@@ -1,4 +1,5 @@
 import asyncio
+import hashlib
 import io
 import json
 import zipfile
@@ -47,11 +48,11 @@ def test_a_file_outlives_its_thread_and_every_version_stays(agent, db):
 
 
 def test_an_edit_needs_one_match_and_keeps_the_files_line_ends(agent, db):
-    db.write_file("a.txt", b"x\r\ny\r\nx\r\n")
+    db.write_file("a.txt", b"\xef\xbb\xbfx\r\ny\r\nx\r\n")
     for old, count in (("x", 2), ("z", 0)):
         assert f"occurs {count} times" in use(agent, "edit_file", path="a.txt", old=old, new="")
     use(agent, "edit_file", path="a.txt", old="x\ny", new="p\nq")
-    assert db.read_bytes("a.txt") == b"p\r\nq\r\nx\r\n"
+    assert db.read_bytes("a.txt") == b"\xef\xbb\xbfp\r\nq\r\nx\r\n"
 
 
 def test_a_long_file_is_read_in_pages_that_are_never_clipped(agent, db):
@@ -146,6 +147,56 @@ def test_documents_are_read_as_text(name, data, text):
     assert documents.to_text(name, data) == text
 
 
+def test_a_docx_is_read_with_its_tracked_changes_controls_merged_cells_and_header():
+    document = docx.Document()
+    document.sections[0].header.paragraphs[0].text = "Draft"
+    table = document.add_table(1, 3)
+    table.cell(0, 0).merge(table.cell(0, 1)).text, table.cell(0, 2).text = "wide", "last"
+    changed = (
+        "<w:p><w:r><w:t>Pay</w:t><w:tab/></w:r><w:del><w:r><w:delText>10</w:delText></w:r></w:del>"
+        "<w:ins><w:r><w:t>20</w:t></w:r></w:ins></w:p>"
+    )
+    xml = f"<w:sdt {docx.oxml.ns.nsdecls('w')}><w:sdtContent>{changed}</w:sdtContent></w:sdt>"
+    document.element.body.insert(0, docx.oxml.parse_xml(xml))
+    document.save(data := io.BytesIO())
+    assert (
+        documents.to_text("a.docx", data.getvalue()) == "Pay\t20\nwide |  | last\n[Header]\nDraft"
+    )
+
+
+def test_errors_and_formulas_with_no_value_are_not_read_as_empty_cells():
+    row = (
+        '<row><c><f>1+1</f><v>2</v></c><c t="e"><f>1/0</f><v>#DIV/0!</v></c>'
+        '<c t="str"><f>""</f><v/></c></row><row><c><f>A1*2</f><v></v></c></row>'
+    )
+    lines = documents.to_text("a.xlsx", xlsx(S=row)).split("\n")
+    assert lines[1].startswith("2,#DIV/0!") and "CALC" not in lines[1]
+    assert lines[2].startswith('"#NOT CALCULATED')
+
+
+def test_an_upload_that_its_own_turn_left_unsaved_is_saved_later_and_not_again_by_an_edit(make, db):
+    async def talk():
+        agent = make(ScriptedModel(obedient), components=[Files()], name="a")
+        with monkey.context() as patch:
+            patch.setattr(Files, "prepare", lambda *_: ())
+            await agent.run("see", thread="t", message_id="m", attachments=[upload])
+        await agent.run("and now", thread="t")
+        assert [info.path for info in db.files()] == ["files/a.txt"]
+        await agent.thread("t").edit("m", "look")
+
+    monkey, upload = pytest.MonkeyPatch, Attachment(b"x", name="a.txt")
+    asyncio.run(talk())
+    assert [info.path for info in db.files()] == ["files/a.txt"]
+
+
+def test_a_file_that_the_store_has_lost_is_an_error_result(agent, db, store):
+    db.write_file("a.txt", "gone")
+    (path,) = store.parent.rglob(hashlib.sha256(b"gone").hexdigest())
+    path.unlink()
+    assert "has lost files/a.txt" in use(agent, "read_file", path="a.txt")
+    path.write_text("gone")
+
+
 def bomb():
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
         archive.writestr("word/document.xml", "x")
@@ -166,9 +217,10 @@ LOCK = "/Encrypt<</Filter/Standard/V 1/R 2/P -4/O<{0}>/U<{0}>>>/ID[<00><00>]".fo
         ("a.docx", word()[:500], "damaged"),
         ("a.docx", bomb(), "unpacks to over 500 MB"),
         ("a.xlsx", xlsx(S={"A1": 1, "XFD1048576": 2}), "spans over"),
+        ("a.xlsx", xlsx(S="<row r='999999'><c r='ZZ999999'><v>1</v></c></row>"), "spans over"),
         ("a.txt", "é".encode("utf-16"), "not UTF-8"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_a_document_that_cannot_be_read_is_refused_with_the_cause(name, data, cause):
     with pytest.raises(InputError, match=cause):
@@ -205,7 +257,7 @@ def test_forgetting_reaches_files_and_what_was_read_from_them(make, agent, db, s
     make(reader, components=[Files()]).run_sync("look", thread="u")
     assert "zqpear" in reader.requests[-1].text
     named = {"thread": {"thread": "t"}, "path": {"path": "zqname.txt"}}.get(scope, {})
-    db.forget(user="local", **named)
+    assert db.forget(user="local", **named).files == 1 + (scope == "user")
     assert traces(store, "zq") == []
     assert [info.path for info in db.files()] == ["files/kept.txt"] * (scope != "user")
 

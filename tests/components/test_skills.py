@@ -55,6 +55,20 @@ def test_a_command_expands_up_to_its_limit_and_loading_replaces_that(make, write
     assert 15_800 < last(model).text.count("x") < 16_050 and "gives all of it" in last(model).text
     use(agent, "load_skill", "t", name="report")
     assert last(model).text.count("[The skill report]") == 1 and "x" * 20_000 in last(model).text
+    agent.run_sync("/report again", thread="t")
+    assert last(model).text.count("[The skill report]") == 1 and "x" * 20_000 in last(model).text
+
+
+def test_a_loaded_skill_follows_its_file(make, write):
+    model = ScriptedModel(obedient)
+    agent = make(model, components=[Skills(write(body="OLD").parent)])
+    agent.run_sync("/report", thread="t")
+    folder = write(body="NEW")
+    agent.run_sync("go on", thread="t")
+    assert "NEW" in last(model).text and "OLD" not in last(model).text
+    (folder / "SKILL.md").unlink()
+    agent.run_sync("go on", thread="t")
+    assert "NEW" not in last(model).text
 
 
 def test_bundled_files_are_read_and_nothing_outside_the_skill(make, write, tmp_path):

@@ -30,7 +30,7 @@ def pdf(*pages, trailer=""):
 
 
 def xlsx(**sheets):
-    """Each sheet maps a cell, such as "B2", to its text or number."""
+    """Each sheet maps a cell, such as "B2", to its text or number, or is the XML of its rows."""
     data, numbered = io.BytesIO(), list(enumerate(sheets, 1))
     with zipfile.ZipFile(data, "w") as archive:
         named = "".join(f'<sheet name="{name}" sheetId="{n}" r:id="s{n}"/>' for n, name in numbered)
@@ -46,11 +46,15 @@ def xlsx(**sheets):
         root = f'<Relationship Id="w" Type="{_RELATIONS}/officeDocument" Target="xl/workbook.xml"/>'
         archive.writestr("_rels/.rels", f"<Relationships>{root}</Relationships>")
         for n, name in numbered:
-            cells = "".join(
-                f'<row><c r="{cell}" t="inlineStr"><is><t>{value}</t></is></c></row>'
-                if isinstance(value, str)
-                else f'<row><c r="{cell}"><v>{value}</v></c></row>'
-                for cell, value in sheets[name].items()
+            cells = (
+                sheets[name]
+                if isinstance(sheets[name], str)
+                else "".join(
+                    f'<row><c r="{cell}" t="inlineStr"><is><t>{value}</t></is></c></row>'
+                    if isinstance(value, str)
+                    else f'<row><c r="{cell}"><v>{value}</v></c></row>'
+                    for cell, value in sheets[name].items()
+                )
             )
             archive.writestr(
                 f"xl/worksheets/{n}.xml", f"<worksheet><sheetData>{cells}</sheetData></worksheet>"

@@ -104,6 +104,24 @@ def test_links_and_hidden_files_do_not_reach_the_model(root):
         assert use(agent, "read_file", path=path).startswith("Error")
 
 
+@pytest.mark.parametrize("target", [".env", "../outside"])
+def test_rules_that_are_a_link_to_a_hidden_or_outside_file_are_refused(root, target):
+    (root / "RULES.md").unlink()
+    (root / "RULES.md").symlink_to(target)
+    with pytest.raises(ConfigError, match="is a link to"):
+        Project(model=ScriptedModel(obedient)).agent.run_sync("hi")
+
+
+def test_a_project_never_gets_the_key_of_another(root, tmp_path_factory):
+    create(other := tmp_path_factory.mktemp("other"), "assistant")
+    for folder, value in ((root, "one"), (root, "edited"), (other, "edited")):
+        (folder / ".env").write_text(f"SHARED_KEY={value}")
+        assert Project(folder) and os.environ["SHARED_KEY"] == value
+    (other / ".env").write_text("SHARED_KEY=two")
+    with pytest.raises(ConfigError, match="set SHARED_KEY differently"):
+        Project(other)
+
+
 def test_a_prompt_file_replaces_all_instructions(root):
     (root / "PROMPT.md").write_text("Only this.")
     (root / "perdure.toml").write_text('prompt = "PROMPT.md"')

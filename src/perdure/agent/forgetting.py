@@ -1,6 +1,6 @@
 """Erasing a memory, a thread or a user, and exporting all that erasure would reach."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -26,6 +26,7 @@ class Forgotten:
     """A receipt, which repeats nothing that was said.
 
     `changed_threads` lost copies, and go on working. `events` counts those dropped or blanked.
+    `files` and `stories` count those that lost any version.
     `unfinished` is why bytes are left in the store's files, which its next opening removes.
     """
 
@@ -34,6 +35,8 @@ class Forgotten:
     threads: tuple[str, ...]
     memories: tuple[str, ...]
     changed_threads: tuple[str, ...]
+    files: int
+    stories: int
     events: int
     objects: int
     unfinished: str | None
@@ -76,15 +79,24 @@ async def forget(store: Store, user: str, scope: Scope, dry_run: bool) -> Forgot
         wanted = Erasure(user, events=(*own, *(echo for item in items for echo in item.echoes)))
     else:
         wanted = Erasure(user, everything=True)
+    shelf, library = await read_shelf(store, user), await read_library(store, user)
     reach = await store.erase(wanted, dry_run=dry_run)
     blanked = [record.event for _, records in reach.blanked for record in records]
     lost = [event.id for event in blanked if isinstance(event, MemoryWritten)]
+    dropped = {log.id for log in reach.dropped}
+    gone = {Source(r.seq, r.seq, log.id) for log, records in reach.blanked for r in records}
+
+    def reached(versions: Iterable[Any]) -> bool:
+        return any(v.source in gone or v.source.log in dropped for v in versions)
+
     return Forgotten(
         user,
         dry_run,
         tuple(log.name for log in reach.dropped if log.kind == THREAD),
         tuple(known if any(log.kind == MEMORY for log in reach.dropped) else dict.fromkeys(lost)),
         tuple(sorted(log.name for log, _ in reach.blanked if log.kind == THREAD)),
+        sum(map(reached, shelf.versions.values())),
+        sum(reached(story.versions.values()) for story in library.stories.values()),
         len(blanked) + sum(log.head for log in reach.dropped),
         reach.objects,
         None if dry_run else await store.scrub() or None,

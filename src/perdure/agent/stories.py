@@ -61,7 +61,7 @@ class UserStories:
         return [_seen(story, number) for number in story.versions]
 
     async def write_story(
-        self, name: str, text: str, *, version: int = 0, user: str | None = None
+        self, name: str, text: str, *, version: int | None = None, user: str | None = None
     ) -> Story:
         """`version` is the one that was edited. Raises Conflict if it is no longer the latest."""
 
@@ -69,7 +69,7 @@ class UserStories:
             return text
 
         written = await library.write(
-            self._store, checked_user(user), Edit(name, version, "user"), make
+            self._store, checked_user(user), Edit(name, version or 0, "user"), make
         )
         return await self.story(name, version=written.number, user=user)
 

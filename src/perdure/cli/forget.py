@@ -84,6 +84,8 @@ def _describe(receipt: Forgotten) -> str:
             listed("threads", receipt.threads),
             listed("memories", receipt.memories),
             listed("copies in other threads", receipt.changed_threads),
+            f"  files: {receipt.files:,}",
+            f"  stories: {receipt.stories:,}",
             f"  events: {receipt.events:,}",
             f"  objects: {receipt.objects:,}",
         ]

@@ -2,9 +2,7 @@
 
 import csv
 import io
-import re
 import threading
-import zipfile
 from collections.abc import Iterator
 from importlib import import_module
 from pathlib import PurePosixPath
@@ -12,21 +10,19 @@ from typing import Any
 
 import msgspec
 
+from perdure.components import office
 from perdure.core.text import clean
 from perdure.errors import InputError
 
-MAX_UNPACKED_BYTES = 500 * 2**20
 MAX_PAGES = 5000
-MAX_CELLS = 20_000_000
 CONVERTED = (".pdf", ".docx", ".xlsx", ".xlsm")
 
-_OLE = b"\xd0\xcf\x11\xe0"  # an encrypted Office file, or one in the format before 2007
-_CELL = re.compile(rb'<(?:\w+:)?c [^>]*?r="([A-Z]{1,3})(\d{1,7})"[^>]*(?<!/)>')
+_BESIDE_THE_BODY = ("header", "footer", "footnotes", "endnotes", "comments")
 _PDFIUM = threading.Lock()  # it is not safe in threads
 
 
 def suffix(name: str) -> str:
-    return PurePosixPath(name).suffix.lower()
+    return PurePosixPath(name.strip()).suffix.lower()
 
 
 def to_text(name: str, data: bytes) -> str:
@@ -56,32 +52,20 @@ def plain_text(name: str, data: bytes) -> str:
     return text
 
 
-def check_archive(name: str, data: bytes) -> None:
-    """Refuse an Office file that is encrypted, or that is far larger inside than outside."""
-    if data.startswith(_OLE):
-        raise InputError(f"{name} is encrypted, or in an old format. Save a plain, current copy.")
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
-            raise InputError(f"{name} unpacks to over {MAX_UNPACKED_BYTES >> 20} MB. Split it.")
-        for member in archive.namelist():
-            rows, column = 0, b""
-            for cell in _CELL.finditer(archive.read(member)) if "worksheets/" in member else ():
-                rows = max(rows, int(cell[2]))
-                column = max(column, cell[1].rjust(3, b"@"))
-            # A sheet is read as one block, however few of its cells are in use.
-            if rows * sum((c - 64) * 26**i for i, c in enumerate(column[::-1])) > MAX_CELLS:
-                raise InputError(
-                    f"A sheet of {name} spans over {MAX_CELLS:,} cells. Delete stray cells far "
-                    "from the data, or save it as CSV."
-                )
-
-
 def sheets(name: str, data: bytes) -> Iterator[tuple[str, list[list[Any]]]]:
     """Each sheet's name and its rows, from row 1 and column A."""
-    check_archive(name, data)
+    with office.opened(name, data) as archive:
+        unread = office.unread_cells(name, archive)
     book = _library("python_calamine").CalamineWorkbook.from_filelike(io.BytesIO(data))
     for title in book.sheet_names:
-        yield title, book.get_sheet_by_name(title).to_python(skip_empty_area=False)
+        rows = book.get_sheet_by_name(title).to_python(skip_empty_area=False)
+        if cells := unread.get(title):
+            width = max(len(rows[0]) if rows else 0, *(column for _, column in cells))
+            rows += [[] for _ in range(max(cells)[0] - len(rows))]
+            rows = [row + [""] * (width - len(row)) for row in rows]
+            for (row, column), text in cells.items():
+                rows[row - 1][column - 1] = text
+        yield title, rows
 
 
 def _library(module: str) -> Any:
@@ -118,17 +102,14 @@ def _pdf(name: str, data: bytes) -> Iterator[str]:
 
 
 def _docx(name: str, data: bytes) -> Iterator[str]:
-    check_archive(name, data)
-    yield from _blocks(_library("docx").Document(io.BytesIO(data)))
-
-
-def _blocks(container: Any) -> Iterator[str]:
-    for block in container.iter_inner_content():
-        if not hasattr(block, "rows"):
-            yield block.text
-            continue
-        for row in block.rows:
-            yield " | ".join(" ".join(_blocks(cell)) for cell in row.cells)
+    office.opened(name, data).close()
+    document = _library("docx").Document(io.BytesIO(data))
+    yield from office.word_lines(document.element.body)
+    for link in document.part.rels.values():
+        if (kind := link.reltype.rpartition("/")[2]) in _BESIDE_THE_BODY:
+            root = _library("docx.oxml").parse_xml(link.target_part.blob)
+            if lines := list(filter(None, office.word_lines(root))):
+                yield from (f"[{kind.capitalize()}]", *lines)
 
 
 def _workbook(name: str, data: bytes) -> Iterator[str]:

@@ -28,7 +28,7 @@ PASSAGE_CHARS = 1500
 _MENTION = re.compile(r'(?<![\w@])@(?:"([^"\n]{1,512})"|(\w[\w./-]{0,511}))')
 _QUOTE = re.compile(r"(?:^[ \t]*>.*(?:\n|$))+", re.MULTILINE)
 _CITED = re.compile(r"\[(r\d+)\]")
-_MARKUP = re.compile(r"\[r\d+\]|[\W_]")
+_MARKUP = re.compile(r"\[r\d+\]|\]\([^()\s]{0,2000}\)|[\W_]")
 
 
 @stored("MentionsExpanded", ignorable=True)

@@ -6,13 +6,15 @@ A component with a `root` owns one of those folders, and this one offers the too
 import copy
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol, Self, TypeVar, runtime_checkable
 
 from msgspec import Struct
 
 from perdure.core.component import Component, Family, Moment, Runtime
 from perdure.core.event import Source
+from perdure.core.log import Logs
 from perdure.core.request import File
 from perdure.core.text import clean, excerpt
 from perdure.core.tool import Found, OwnTool, Place, Traits
@@ -25,6 +27,8 @@ HIT_CHARS = 200
 MENTION_CHARS = 600
 
 READS = Traits(read_only=True)
+
+T = TypeVar("T")
 
 
 class Listed(NamedTuple):
@@ -196,6 +200,13 @@ class Paths(Component[None]):
                 found.append(hit)
                 sources += item.sources
         return Found("\n".join(found) or "No line holds that text.", tuple(dict.fromkeys(sources)))
+
+
+async def as_it_stands(runtime: Runtime, kind: str, read: Callable[[Logs, str], Awaitable[T]]) -> T:
+    """What `read` makes of one of the user's logs. It is read again only once it has grown."""
+    logs, owner = runtime.logs, runtime.log.owner
+    log = await logs.find_log(kind, owner, "")
+    return await runtime.once(f"{kind}:{log and (log.id, log.head)}", partial(read, logs, owner))
 
 
 async def describe(root: Rooted, runtime: Runtime, item: Listed) -> str:

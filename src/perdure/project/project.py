@@ -33,6 +33,8 @@ _TABLES = ("memory", "compaction", "files", "skills", "stories", "suggestions", 
 _KNOWN = ("name", "tools", "prompt", "models", "limits", "mcp", "sql", *_TABLES)
 _SQL = ("postgres", "read", "uploads", "timeout_s", "memory_mb", "max_rows")
 
+_from_files: dict[str, tuple[Path, str]] = {}  # the variables that a project's .env has set
+
 
 class Project:
     """The project that `folder`, by default the working one, lies in.
@@ -77,12 +79,12 @@ class Project:
     @cached_property
     def agent(self) -> Agent[str]:
         settings, prompt = self._settings, self._settings.get("prompt", str)
-        if prompt is not None and not (self.root / prompt).is_file():
-            raise settings.error(f"prompt names the file {prompt!r}, and there is none")
+        if prompt is not None:
+            self._prompt(prompt)
         return Agent(
             self.model(),
             name=settings.get("name", str, "default"),
-            prompt=(lambda: read_text(self.root / prompt)) if prompt else None,
+            prompt=(lambda: self._prompt(prompt)) if prompt else None,
             tools=self._tools(),
             components=list(self._components()),
             store=self.store,
@@ -106,6 +108,27 @@ class Project:
         except ConfigError as error:
             raise table.error(error) from None
 
+    def _prompt(self, name: str) -> str:
+        if not (path := self._inside(name)).is_file():
+            raise self._settings.error(f"prompt names the file {name!r}, and there is none")
+        return read_text(path)
+
+    def _inside(self, name: str) -> Path:
+        """A project may be a stranger's, and a link in it must not send a model other files."""
+        path = self.root / name
+        if Path(os.path.realpath(path)) != Path(os.path.normpath(path)):
+            target = Path(os.path.realpath(path))
+            if (
+                not target.is_relative_to(self.root)
+                or target == self.root
+                or any(part.startswith(".") for part in target.relative_to(self.root).parts)
+            ):
+                raise ConfigError(
+                    f"{path} is a link to {target}, which is hidden or not within the project. "
+                    "Put a copy there instead."
+                )
+        return path
+
     def _own(self, role: str) -> list[Model]:
         return self._listed(role) or self._listed("side")
 
@@ -127,7 +150,7 @@ class Project:
 
     def _components(self) -> Iterator[Component[Any]]:
         settings = self._settings
-        yield parts.Context(self.root / "context", rules=self.root / "RULES.md")
+        yield parts.Context(self._inside("context"), rules=self._inside("RULES.md"))
         for key, make, role in (
             ("compaction", parts.Compaction, "summary"),
             ("memory", parts.Memory, "extraction"),
@@ -141,7 +164,7 @@ class Project:
         if found := self._on("files"):
             yield found.build(parts.Files, "enabled")
         if found := self._on("skills"):
-            folder = self.root / found.get("folder", str, "skills")
+            folder = self._inside(found.get("folder", str, "skills"))
             # Version control keeps no empty folder.
             yield from (
                 [found.build(parts.Skills, "enabled", folder=folder)]
@@ -184,11 +207,20 @@ class Project:
                 f"Importing {path} raised {type(error).__name__}: {error}. Fix it."
             ) from error
         public = (value for key, value in vars(module).items() if not key.startswith("_"))
-        own = [value for value in public if inspect.isfunction(value) and value.__module__ == name]
+        functions = (v for v in public if callable(v) and inspect.isfunction(inspect.unwrap(v)))
+        own = [function for function in functions if function.__module__ == name]
         return list(getattr(module, "tools", own))
 
 
 def load_environment(root: Path) -> None:
     # The store is found from the project each time, so that two projects can share a process.
-    values = project_environment(root).items()
-    os.environ.update({k: v for k, v in values if k not in os.environ and k != "PERDURE_STORE"})
+    values = {k: v for k, v in project_environment(root).items() if k != "PERDURE_STORE"}
+    for name, value in values.items():
+        setter, earlier = _from_files.get(name, (root, None))
+        if name not in os.environ or (setter == root and os.environ[name] == earlier):
+            os.environ[name], _from_files[name] = value, (root, value)
+        elif os.environ[name] == earlier != value:  # or this project would use the other's key
+            raise ConfigError(
+                f"{root / '.env'} and {setter / '.env'} set {name} differently, in one process. "
+                "Run them apart, or give the variable two names."
+            )

@@ -1,5 +1,6 @@
 """Files in a thread: saving what is attached, and the tools that write."""
 
+import codecs
 import hashlib
 from collections.abc import Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from perdure.components.files.shelf import (
     read_shelf,
     write,
 )
-from perdure.components.paths import Document, Listed, describe, replaced_once
+from perdure.components.paths import Document, Listed, as_it_stands, describe, replaced_once
 from perdure.components.tools.results import stored_files
 from perdure.core import events as ev
 from perdure.core.component import Component, Effect, Moment, Runtime, Work
@@ -25,7 +26,7 @@ from perdure.core.event import Event, Record, Source, stored
 from perdure.core.request import File, ModelInfo
 from perdure.core.thread import Thread
 from perdure.core.tool import Found, OwnTool, Place, Traits
-from perdure.errors import InputError, NotFound
+from perdure.errors import InputError, NotFound, StoreError
 from perdure.models.attachments import Attachment, Prepared, prepare, sniff
 from perdure.models.providers import IMAGES
 from perdure.runtime.workers import in_thread
@@ -41,7 +42,7 @@ class UploadsSaved(Event, frozen=True):
 
 
 class _State(Struct):
-    saved: list[int] = field(default_factory=list)  # of the open turn's messages
+    unsaved: list[int] = field(default_factory=list)  # messages
 
 
 class _Write(Struct, forbid_unknown_fields=True):
@@ -72,25 +73,24 @@ class Files(Component[_State]):
         return type(self)(writable=False)
 
     def fold(self, state: _State, record: Record, thread: Thread) -> None:
-        if type(record.event) is UploadsSaved:
-            state.saved.append(record.event.message)
-        elif type(record.event) is ev.TurnStarted:
-            state.saved.clear()
+        if type(event := record.event) is ev.MessageReceived and event.files:
+            state.unsaved.append(record.seq)
+        elif type(event) is UploadsSaved and event.message in state.unsaved:
+            state.unsaved.remove(event.message)
 
     def prepare(self, state: _State, moment: Moment) -> Work:
         view = moment.thread.view
-        for seq in moment.turn.messages if view.has_files else ():
-            index = None if seq in state.saved else view.index(seq)
-            if index is not None and (files := view.entries[index].files):
+        for seq in state.unsaved:  # an earlier turn may have been cancelled before it saved them
+            if (index := view.index(seq)) is not None and (files := view.entries[index].files):
                 return [Effect(self.name, partial(self._save, seq, files))]
         return ()
 
     async def listing(self, runtime: Runtime) -> Sequence[Listed]:
-        return list(map(_listed, (await read_shelf(runtime.logs, runtime.log.owner)).latest()))
+        return list(map(_listed, (await as_it_stands(runtime, FILES, read_shelf)).latest()))
 
     async def document(self, runtime: Runtime, path: str) -> Document:
-        version = (await read_shelf(runtime.logs, runtime.log.owner)).find(path)
-        data, sources = await runtime.logs.get_object(version.digest), (version.source,)
+        version = (await as_it_stands(runtime, FILES, read_shelf)).find(path)
+        data, sources = await _content(runtime, version), (version.source,)
         if sniff(data) in IMAGES:
             (image,) = await stored_files([Attachment(data, name=path)], runtime)
             return Document("", sources, image)
@@ -99,6 +99,9 @@ class Files(Component[_State]):
 
     async def _save(self, seq: int, files: Sequence[File], runtime: Runtime) -> Sequence[Event]:
         log, notes = runtime.log, list[Event]()
+        # An edited message brings its files again.
+        saved = (await read_shelf(runtime.logs, log.owner)).latest()
+        own = {(v.path, v.digest): v for v in saved if v.thread == log.id}
         for index, file in enumerate(files):
 
             async def change(
@@ -108,12 +111,13 @@ class Files(Component[_State]):
                 return shelf.unused(upload_name(file.name)), data, (Source(seq, seq, log.id),)
 
             try:
-                version = await write(
+                again = own.get((upload_name(file.name), file.original or file.digest))
+                version = again or await write(
                     runtime.logs, log.owner, change, once=f"{log.id}:{seq}:{index}", beside=log.id
                 )
                 item = _listed(version)._replace(path=f"files/{version.path}")
                 text, sources = await describe(self, runtime, item), item.sources
-            except (InputError, NotFound) as error:
+            except (InputError, NotFound, StoreError) as error:
                 text, sources = f"It could not be saved. {error}", ()
             notes.append(
                 ev.NoteAdded(
@@ -148,6 +152,13 @@ def upload_name(name: str) -> str:
     return own_path(f"files/{last.strip().strip('.') or 'upload'}")
 
 
+async def _content(runtime: Runtime, version: Version) -> bytes:
+    try:
+        return await runtime.logs.get_object(version.digest)
+    except StoreError:  # or every later turn would fail on the same call
+        raise InputError(f"The store has lost files/{version.path}. Upload it again.") from None
+
+
 def _listed(version: Version) -> Listed:
     return Listed(version.path, f"{version.size:,} bytes", (version.source,))
 
@@ -172,9 +183,11 @@ async def _edit(runtime: Runtime, moment: Moment, place: Place, given: _Edit) ->
 
     async def change(shelf: Shelf) -> tuple[str, bytes, tuple[Source, ...]]:
         version = shelf.find(path)
-        text = documents.plain_text(path, await runtime.logs.get_object(version.digest))
+        data = await _content(runtime, version)
+        text = replaced_once(documents.plain_text(path, data), given.old, given.new)
+        mark = codecs.BOM_UTF8 * data.startswith(codecs.BOM_UTF8)  # Excel reads UTF-8 by it
         reply = Source(place.reply, place.reply, runtime.log.id)
-        return path, replaced_once(text, given.old, given.new).encode(), (reply, version.source)
+        return path, mark + text.encode(), (reply, version.source)
 
     return await _written(runtime, place, change)
 

@@ -41,6 +41,7 @@ class Version(NamedTuple):
     digest: str
     at_ms: int
     source: Source
+    thread: str  # the log of the thread that it was made in, if any
 
 
 class Shelf(NamedTuple):
@@ -91,10 +92,9 @@ async def read_shelf(logs: Logs, owner: str) -> Shelf:
                 shelf.versions.setdefault(event.path, []),
                 Source(record.seq, record.seq, shelf.log),
             )
+            number, thread = len(versions) + 1, event.sources[0].log if event.sources else ""
             versions.append(
-                Version(
-                    event.path, len(versions) + 1, event.size, event.digest, record.at_ms, source
-                )
+                Version(event.path, number, event.size, event.digest, record.at_ms, source, thread)
             )
     return shelf
 

@@ -1,9 +1,10 @@
 """Skills in a thread. A loaded skill is a pinned note, so no compaction takes it away."""
 
 import copy
+import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self, cast
 
@@ -48,6 +49,8 @@ class SkillLoaded(Event, frozen=True):
     """The next event is the note that holds it."""
 
     name: str
+    digest: str  # of the whole skill, as it then was
+    whole: bool
 
 
 class _State(Struct):
@@ -127,7 +130,7 @@ class Skills(Component[_State]):
             return [ev.EntriesRemoved("skill loaded again", older)]
         for seq in moment.turn.messages:
             if seq not in state.seen:
-                return [Effect(self.name, partial(self._list, seq, moment))]
+                return [Effect(self.name, partial(self._list, seq, dict(state.notes), moment))]
         return ()
 
     async def _skills(self, runtime: Runtime) -> dict[str, Skill]:
@@ -135,7 +138,9 @@ class Skills(Component[_State]):
             self.name, partial(in_thread, lambda: read_skills(self._tree.read().files))
         )
 
-    async def _list(self, seq: int, moment: Moment, runtime: Runtime) -> Sequence[Event]:
+    async def _list(
+        self, seq: int, notes: Mapping[int, SkillLoaded], moment: Moment, runtime: Runtime
+    ) -> Sequence[Event]:
         skills, view = await self._skills(runtime), moment.thread.view
         apart = [s for s in skills.values() if s.in_child and self._child]
         lines = [f"- {s.name}: {s.description}{IN_CHILD * (s in apart)}" for s in skills.values()]
@@ -145,14 +150,20 @@ class Skills(Component[_State]):
             events.append(ev.InstructionsSet(self.name, text))
         said = "".join(entry.text for entry in view.entries if entry.id == seq)
         typed = moment.turn.message.allowance is None  # a task is not a person's command
-        for name in dict.fromkeys(map(str.lower, _COMMAND.findall(said) if typed else ())):
-            if (skill := skills.get(name)) in apart:
+        named = list(map(str.lower, _COMMAND.findall(said) if typed else ()))
+        loaded = {note.name: note for at, note in notes.items() if view.index(at) is not None}
+        if deleted := tuple(at for at, note in notes.items() if note.name not in skills):
+            events.append(ev.EntriesRemoved("skill deleted", deleted))
+        for name in dict.fromkeys([*loaded, *named]):
+            skill, old = skills.get(name), loaded.get(name)
+            if skill in apart and name in named:
                 events.append(
                     ev.NoteAdded(self.name, text=f"[Use run_skill with {name} for this.]")
                 )
-            elif skill:
+            elif skill and not (old and old.digest == _digest(skill)):
                 rest = f" load_skill(name={name!r}) gives all of it."
-                events += self._loading(skill, clip(skill.body, self._max_chars, hint=rest), moment)
+                most = len(skill.body) if old and old.whole else self._max_chars
+                events += self._loading(skill, clip(skill.body, most, hint=rest), moment)
         return [*events, SkillsListed(seq, len(skills), len(apart))]
 
     def _loading(self, skill: Skill, body: str, moment: Moment) -> tuple[Event, ...]:
@@ -162,7 +173,8 @@ class Skills(Component[_State]):
             entry.stay == "pinned" and entry.text == text for entry in moment.thread.view.entries
         ):
             return ()
-        return SkillLoaded(skill.name), ev.NoteAdded(self.name, text=text, stay="pinned")
+        loaded = SkillLoaded(skill.name, _digest(skill), body == skill.body)
+        return loaded, ev.NoteAdded(self.name, text=text, stay="pinned")
 
     async def _find(self, runtime: Runtime, name: str) -> Skill:
         skills = await self._skills(runtime)
@@ -196,6 +208,10 @@ class _InChild(Component[None]):
 
 def _spelled(skill: Skill, body: str) -> str:
     return f"[The skill {skill.name}]\n{body}\n{_bundled(skill)}".strip()
+
+
+def _digest(skill: Skill) -> str:
+    return hashlib.sha256(_spelled(skill, skill.body).encode()).hexdigest()[:12]
 
 
 def _bundled(skill: Skill) -> str:

@@ -30,6 +30,8 @@ def read_skills(files: Mapping[str, bytes]) -> dict[str, Skill]:
     skills: dict[str, Skill] = {}
     for path, data in files.items():
         folder, _, rest = path.partition("/")
+        if path.lower() == "skill.md":
+            raise ConfigError(f"{path} needs a folder of its own. Move it to NAME/{path}.")
         if rest.lower() != "skill.md":
             continue
         inside = {p.partition("/")[2]: d for p, d in files.items() if p.startswith(f"{folder}/")}

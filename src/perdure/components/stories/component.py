@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from msgspec import Struct, field
 
-from perdure.components.paths import Document, Listed, replaced_once
+from perdure.components.paths import Document, Listed, as_it_stands, replaced_once
 from perdure.components.results import Querier
 from perdure.components.stories.library import (
     STORIES,
@@ -131,13 +131,12 @@ class Stories(Component[_State]):
         return [Effect(self.name, check)] if state.due_at else ()
 
     async def listing(self, runtime: Runtime) -> Sequence[Listed]:
-        drafts = (
-            s.draft for s in (await read_library(runtime.logs, runtime.log.owner)).stories.values()
-        )
+        library = await as_it_stands(runtime, STORIES, read_library)
+        drafts = (story.draft for story in library.stories.values())
         return [Listed(draft.name, f"version {draft.number}", (draft.source,)) for draft in drafts]
 
     async def document(self, runtime: Runtime, path: str) -> Document:
-        draft = (await read_library(runtime.logs, runtime.log.owner)).find(path).draft
+        draft = (await as_it_stands(runtime, STORIES, read_library)).find(path).draft
         return Document(draft.text, (draft.source,))
 
 
@@ -151,7 +150,7 @@ def note_of(version: Version) -> ev.NoteAdded:
 async def _check(
     copies: dict[int, _Copy], thread: Thread, as_of: int, runtime: Runtime
 ) -> Sequence[Event]:
-    library = await read_library(runtime.logs, runtime.log.owner)
+    library = await as_it_stands(runtime, STORIES, read_library)
     drafts = {
         v.source: story.draft for story in library.stories.values() for v in story.versions.values()
     }

@@ -1,0 +1,134 @@
+"""What the libraries for docx and xlsx files leave out: limits, and text that they pass over."""
+
+import io
+import posixpath
+import zipfile
+from collections.abc import Iterator
+from typing import Any
+from xml.etree import ElementTree
+from xml.parsers import expat
+
+from perdure.errors import InputError
+
+MAX_UNPACKED_BYTES = 500 * 2**20
+MAX_CELLS = 20_000_000
+UNCALCULATED = "#NOT CALCULATED (open the workbook in a spreadsheet program, and save it)"
+
+_OLE = b"\xd0\xcf\x11\xe0"  # an encrypted Office file, or one in the format before 2007
+_UNSEEN = ("del", "moveFrom", "Fallback", "pPr")  # struck out, repeated, or only layout
+_SPACING = {"tab": "\t", "br": "\n", "cr": "\n", "noBreakHyphen": "-"}
+
+Cells = dict[tuple[int, int], str]  # by row and column, from 1
+
+
+def opened(name: str, data: bytes) -> zipfile.ZipFile:
+    """Refuses a file that is encrypted, or that is far larger inside than outside."""
+    if data.startswith(_OLE):
+        raise InputError(f"{name} is encrypted, or in an old format. Save a plain, current copy.")
+    archive = zipfile.ZipFile(io.BytesIO(data))
+    if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+        raise InputError(f"{name} unpacks to over {MAX_UNPACKED_BYTES >> 20} MB. Split it.")
+    return archive
+
+
+def word_lines(container: Any) -> Iterator[str]:
+    """As a reader sees it with the changes accepted: content controls and text boxes too."""
+    for child in container:
+        if (kind := _kind(child)) == "p":
+            yield _run_text(child)
+        elif kind == "tr" and child.find("{*}trPr/{*}del") is None:
+            yield " | ".join(_row_cells(child))
+        elif kind not in (*_UNSEEN, "tr"):
+            yield from word_lines(child)
+
+
+def _row_cells(row: Any) -> Iterator[str]:
+    for child in row:
+        if _kind(child) != "tc":
+            yield from _row_cells(child)
+            continue
+        yield " ".join(word_lines(child)).replace("\n", " ")
+        # A merged cell is given once, and the columns after it keep their places.
+        for span in child.findall("{*}tcPr/{*}gridSpan"):
+            yield from [""] * (min(int(span.values()[0]), 64) - 1)
+
+
+def _run_text(element: Any) -> str:
+    if (kind := _kind(element)) == "t":
+        return str(element.text or "")
+    if kind == "txbxContent":
+        return "".join(f"\n{line}" for line in word_lines(element)) + "\n"
+    return "" if kind in _UNSEEN else _SPACING.get(kind) or "".join(map(_run_text, element))
+
+
+def _kind(element: Any) -> str:
+    return str(element.tag).rpartition("}")[2]
+
+
+def unread_cells(name: str, archive: zipfile.ZipFile) -> dict[str, Cells]:
+    """By sheet, the errors and the formulas with no saved value, which would be read as empty.
+
+    Refuses a sheet that spans too many cells: it is read as one block, however few are in use.
+    """
+    members = {member.lower(): member for member in archive.namelist()}
+
+    def elements(member: str, kind: str) -> list[ElementTree.Element]:
+        return ElementTree.fromstring(archive.read(members[member])).findall(f".//{{*}}{kind}")
+
+    links = elements("xl/_rels/workbook.xml.rels", "Relationship")
+    targets = {link.get("Id"): link.get("Target", "").lower() for link in links}
+    found = {}
+    for sheet in elements("xl/workbook.xml", "sheet"):
+        target = next(targets[value] for key, value in sheet.items() if key.endswith("}id"))
+        with archive.open(members[posixpath.join("xl", target).lstrip("/")]) as file:
+            found[sheet.get("name", "")] = _Scan(name).read(file)
+    return found
+
+
+class _Scan:
+    def __init__(self, name: str) -> None:
+        self._name, self._parser = name, expat.ParserCreate()
+        self._cells: Cells = {}
+        self._row = self._column = self._rows = self._columns = 0
+        self._type, self._formula = "", False
+
+    def read(self, file: Any) -> Cells:
+        self._parser.StartElementHandler = self._start
+        self._parser.ParseFile(file)
+        return self._cells
+
+    def _start(self, tag: str, attributes: dict[str, str]) -> None:
+        self._parser.CharacterDataHandler = None
+        if (kind := tag.rpartition(":")[2]) == "c":
+            self._type, self._formula = attributes.get("t", ""), False
+            self._column += 1
+            if place := attributes.get("r"):
+                letters = place.rstrip("0123456789")
+                self._row, self._column = int(place[len(letters) :]), 0
+                for letter in letters.upper():
+                    self._column = self._column * 26 + ord(letter) - 64
+        elif kind == "row":
+            self._row, self._column = int(attributes.get("r", self._row + 1)), 0
+        elif kind in ("v", "is", "f") and self._column:
+            self._in_use()
+            if kind == "f" and self._type != "str":  # a formula may give empty text
+                self._cells[self._row, self._column], self._formula = UNCALCULATED, True
+            elif self._formula or self._type == "e":
+                self._parser.CharacterDataHandler = self._value
+        elif kind == "extLst":
+            self._column = 0  # it has formulas of its own, which are no cell's
+
+    def _value(self, text: str) -> None:
+        if text.strip() and self._type == "e":
+            self._cells[self._row, self._column] = text
+        elif text.strip():
+            self._cells.pop((self._row, self._column), None)
+
+    def _in_use(self) -> None:
+        if self._row > self._rows or self._column > self._columns:
+            self._rows, self._columns = max(self._rows, self._row), max(self._columns, self._column)
+            if self._rows * self._columns > MAX_CELLS:
+                raise InputError(
+                    f"A sheet of {self._name} spans over {MAX_CELLS:,} cells. Delete stray cells "
+                    "far from the data, or save it as CSV."
+                )
