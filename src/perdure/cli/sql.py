@@ -140,7 +140,8 @@ def _print_rows(found: QueryResult, as_json: bool) -> None:
         )
         if len(shown) < len(found.rows):
             note(
-                f"Only the first {SHOWN_ROWS} rows are shown. `perdure result {found.id} --export FILE` has all."
+                f"Only the first {SHOWN_ROWS} rows are shown. "
+                f"`perdure result {found.id} --export FILE` has all."
             )
     _print_notes(found)
 

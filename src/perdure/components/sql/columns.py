@@ -117,7 +117,8 @@ class Typing:
     def _typed(self, column: _Column) -> str:
         v, classes = column.v, column.classes.keys() - {"missing"}
         if self._file.how.missing:
-            v = f"(CASE WHEN {v} NOT IN ({', '.join(map(literal, self._file.how.missing))}) THEN {v} END)"
+            missing = ", ".join(map(literal, self._file.how.missing))
+            v = f"(CASE WHEN {v} NOT IN ({missing}) THEN {v} END)"
         if not classes or column.name.lower() in self._as_text:
             return v
         family = max(NUMBERS, DATES, {"boolean"}, key=column.share)
@@ -149,7 +150,8 @@ class Typing:
         marks = column.shows(_MARKS) | ({given} if given else set())
         if len(marks) > 1:
             odd = {name for name, mark in _MARKS.items() if mark != (given or ".")}
-            what = f"has {self._example(column, odd)}, though the decimal mark is {given or '.'!r} elsewhere"
+            value = self._example(column, odd)
+            what = f"has {value}, though the decimal mark is {given or '.'!r} elsewhere"
             self._doubt(column, "DOUBLE", what, "Correct the file")
             return None
         marks = marks or self._elsewhere(_MARKS, NUMBERS)
@@ -200,7 +202,8 @@ class Typing:
             return None
         stamp = spelling.date(v, order := min(orders, default="dmy"))
         lost, timed = self._db.execute(
-            f"SELECT min({v}) FILTER ({stamp} IS NULL), bool_or(contains({v}, ':')) FROM {self._relation}"
+            f"SELECT min({v}) FILTER ({stamp} IS NULL), bool_or(contains({v}, ':')) "
+            f"FROM {self._relation}"
         )[0]
         if lost:
             what = f"has {lost[:60]!r}, which is no date in the order {order}"
@@ -215,8 +218,9 @@ class Typing:
     def _mixed(self, column: _Column, odd: set[str]) -> None:
         value = self._example(column, odd)
         fix = self._file.setting(f"missing = [{value}] or text = [{column.name!r}]")
-        said = f"{self._about(column)} is text, as it has {value} among its values. Use TRY_CAST, or {fix}."
-        self._doubts.append(Doubt(column.name, "", said))
+        self._doubt(
+            column, "", f"is text, as it has {value} among its values", f"Use TRY_CAST, or {fix}"
+        )
 
     def _doubt(self, column: _Column, kind: str, what: str, fix: str) -> None:
         self._doubts.append(Doubt(column.name, kind, f"{self._about(column)} {what}. {fix}."))

@@ -36,7 +36,8 @@ def sheet_names(file: File) -> list[str]:
     wanted = [name for name in names if (file.how.sheet or name).lower() == name.lower()]
     if not wanted:
         raise InputError(
-            f"{file.label} has no sheet {file.how.sheet!r}. Set sheet to one of: {', '.join(names)}."
+            f"{file.label} has no sheet {file.how.sheet!r}. "
+            f"Set sheet to one of: {', '.join(names)}."
         )
     return wanted
 

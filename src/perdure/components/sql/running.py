@@ -56,7 +56,7 @@ def run(job: Job, catalogue: Catalogue, sql: str) -> Ran:
 def _show(
     db: Database, written: tuple[str, ...], table: Table, loaded: Loaded, ordered: set[str]
 ) -> None:
-    """Give the table the name that the query calls it by. A doubtful column raises if it is used."""
+    """Give the table the name that the query calls it by. A doubtful column raises when used."""
     way_out = f" The table {table.name}{AS_TEXT} has the column as it was written."
     refusals = []
     for doubt in () if table.as_text else loaded.doubts:
