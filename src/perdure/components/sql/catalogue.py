@@ -27,6 +27,7 @@ from perdure.errors import InputError
 AS_TEXT = "_as_text"  # after a table's name: with its doubtful columns as they were written
 MAX_NAMED = 30
 SUFFIXES = (*formats.SUFFIXES, *databases.SUFFIXES)
+UNREAD = (".xls", ".xlsb", ".ods", ".numbers", ".txt", ".zip", ".gz")  # may be meant as tables
 
 
 class Table(NamedTuple):
@@ -72,6 +73,7 @@ class Catalogue:
                 else one
             )
         found = {file: (within, root) for path in paths for within, file, root in _files(path)}
+        self._unread = [found.pop(file)[0] for file in [*found] if file.suffix.lower() in UNREAD]
         self._add(
             [
                 (
@@ -119,6 +121,11 @@ class Catalogue:
         near = difflib.get_close_matches(".".join(names), known, 1)
         listed = ", ".join(known[:MAX_NAMED] + ["and more"] * (len(known) > MAX_NAMED))
         hint = f"Did you mean {near[0]}?" if near else f"There are: {listed or 'none'}."
+        faults[:0] = [
+            f"{path} is in a format that is not read. Save it as .csv or .xlsx."
+            for path in self._unread
+            if table_name(PurePosixPath(path).name.partition(".")[0]) == names[0]
+        ]
         raise Unknown(" ".join([f"There is no table {shown}.", hint, *faults[:3]]))
 
     def shadowed(self, table: Table) -> list[str]:
@@ -203,7 +210,7 @@ def _files(path: Path) -> Iterator[tuple[str, Path, Path | None]]:
         for name in sorted(names):
             file = Path(folder, name)
             if (
-                file.suffix.lower() in SUFFIXES
+                file.suffix.lower() in (*SUFFIXES, *UNREAD)
                 and not name.startswith((".", "~$"))
                 and file.is_file()
             ):

@@ -24,6 +24,8 @@ _WORDS = {*spelling.MISSING, "true", "false"}
 _MISSING = f"({', '.join(map(literal, spelling.MISSING))})"
 _TEXT = re.compile(r"(?i)(?!(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)\w*\W+\d)[^\W\d]")
 _SERIAL = re.compile(r"[2-5]\d{4}(\.\d+)?")
+_MEASURE = re.compile(r"-?\d[\d.,]* ([^\d\s]{1,4})")
+_WORDY_DATE = re.compile(r"(\d\d?\w{0,2}\.? [^\W\d]+\.?|[^\W\d]+\.? \d\d?\w{0,2}),? \d{4}")
 _DAY_NAME = re.compile(r"(?i)date|(^|[ _])(day|at)$")
 
 
@@ -81,6 +83,8 @@ class Typing:
     def result(self, optional: Collection[str] = ()) -> Loaded:
         """Columns that are `optional` are dropped if they are empty."""
         self._count()
+        if not self._db.execute(f"SELECT 1 FROM {self._sample} LIMIT 1"):
+            self._notes.append(f"{self._file.label} has no rows.")
         kept = [n for n in self._all if n not in optional or self._columns[n].classes]
         typed = (
             f"{self._typed(self._columns[n])} AS {quoted(n)}" if n in self._columns else quoted(n)
@@ -129,6 +133,8 @@ class Typing:
                 self._doubts.append(Doubt(column.name, "", f"{self._hints.pop()} Cast it."))
         elif classes - family and column.share(family) >= 0.5 and family != {"boolean"}:
             self._mixed(column, classes - family)
+        elif "text" in classes:
+            self._disguised(column, family)
         if classes - family:
             return v
         given = v
@@ -140,9 +146,24 @@ class Typing:
         if count := column.classes["missing"]:
             value = self._example(column, {"missing"})
             self._notes.append(
-                f"{self._about(column)} has {value} or the like {count:,} times, read as NULL."
+                f"{self._about(column)} has {value} or the like in "
+                f" {count:,} of its rows, read as NULL."
             )
         return typed
+
+    def _disguised(self, column: _Column, family: set[str]) -> None:
+        """Text that a reader would expect to sort as numbers or dates do."""
+        values = [value for value in column.sample if value.lower() not in _WORDS]
+        units = {match and match[1] for match in map(_MEASURE.fullmatch, values)}
+        words = {value for value in values if not any(map(str.isdigit, value))}
+        if values and all(map(_WORDY_DATE.fullmatch, values)):
+            what = f"is text, as dates such as {values[0][:60]!r} cannot be read"
+            self._doubt(column, "", what, "Write them as 2024-12-31")
+        elif len(units) == 1 and None not in units:
+            what = f"is text, as {values[0][:60]!r} has a unit"
+            self._doubt(column, "", what, "Take the unit off with replace, and cast it")
+        elif len(words) == 1 and family is NUMBERS and column.share(family):
+            self._mixed(column, {"text"})
 
     def _number(self, column: _Column, v: str) -> str | None:
         classes, given = column.classes.keys() - {"missing"}, self._file.how.decimal
@@ -168,8 +189,13 @@ class Typing:
             )
         mark = min(marks, default=".")
         fractions = {*_MARKS, "point?" if mark == "." else "comma?"}
-        if column.unit:
-            self._hints.append(
+        if column.unit == "%" and self._db.execute(
+            f"SELECT 1 FROM {self._relation} WHERE NOT contains({v}, '%') AND {v} != '0' LIMIT 1"
+        ):
+            self._doubt(column, "DOUBLE", "has values with % and without", "Correct the file")
+            return None
+        if column.unit:  # 10% as 10 and as 0.1 are both usual
+            (self._notes if column.unit == "%" else self._hints).append(
                 f"{self._about(column)} is in {column.unit}, and the sign is left out."
             )
         if (

@@ -3,21 +3,19 @@
 import csv
 import io
 import re
-from collections.abc import Iterable, Iterator
-from datetime import datetime
+from collections.abc import Iterable
 from itertools import chain, islice
 from pathlib import Path, PurePosixPath
-from typing import IO, Any
+from typing import IO
 
 from msgspec.structs import replace
 
-from perdure.components import documents
-from perdure.components.sql import duck, layout
+from perdure.components.sql import duck, layout, totals, workbooks
 from perdure.components.sql.columns import Typing
 from perdure.components.sql.duck import Database, literal, quoted
 from perdure.components.sql.job import Job
 from perdure.components.sql.loaded import File, Loaded
-from perdure.errors import InputError, PerdureError
+from perdure.errors import InputError
 
 WORKBOOKS = (".xlsx", ".xlsm")
 JSON = (".json", ".jsonl", ".ndjson")
@@ -27,19 +25,7 @@ MAX_COLUMNS = 2000
 DIRECT_BYTES = 4 * 2**20  # above this, DuckDB is left to read a tidy file by itself
 BATCH_ROWS = 10_000
 
-
-def sheet_names(file: File) -> list[str]:
-    """Those that hold anything, or the one that the settings name."""
-    names = [title for title, rows in _sheets(file) if any(c != "" for row in rows for c in row)]
-    if not names:
-        raise InputError(f"{file.label} is empty. Save it again, with a header and rows.")
-    wanted = [name for name in names if (file.how.sheet or name).lower() == name.lower()]
-    if not wanted:
-        raise InputError(
-            f"{file.label} has no sheet {file.how.sheet!r}. "
-            f"Set sheet to one of: {', '.join(names)}."
-        )
-    return wanted
+_GUARD = '="'  # an export writes ="007" so that a spreadsheet keeps the zeros
 
 
 def load(job: Job, db: Database, file: File, part: str) -> Loaded:
@@ -49,8 +35,8 @@ def load(job: Job, db: Database, file: File, part: str) -> Loaded:
         db.columns(relation)  # so that a damaged one is found now
         return Loaded(relation)
     if kind in WORKBOOKS:
-        rows = next(rows for title, rows in _sheets(file) if title == part)
-        return _from_rows(job, db, file, ([*map(_cell_text, r)] for r in rows), standard=False)
+        rows, notes = workbooks.sheet(job, file, part)
+        return _noted(_from_rows(job, db, file, rows, standard=False), notes)
     try:
         return _json(db, file) if kind in JSON else _delimited(job, db, file)
     except UnicodeError:
@@ -58,6 +44,10 @@ def load(job: Job, db: Database, file: File, part: str) -> Loaded:
         raise InputError(
             f"{file.label} is not {file.how.encoding} text. Save it as UTF-8, or {fix}."
         ) from None
+
+
+def _noted(loaded: Loaded, notes: Iterable[str]) -> Loaded:
+    return replace(loaded, notes=(*notes, *loaded.notes))
 
 
 def _text(file: File) -> IO[str]:
@@ -84,11 +74,27 @@ def _json(db: Database, file: File) -> Loaded:
     relation = (
         f"read_json({db.file(content)}, sample_size = -1, hive_partitioning = false, {dates})"
     )
-    relation, columns = (table := db.table(f"FROM {relation}")), db.columns(table)
+    relation, notes = _unwrapped(db, file, db.table(f"FROM {relation}"))
+    columns = db.columns(relation)
     if mixed := [f"{quoted(n)} ->> '$' AS {quoted(n)}" for n, kind in columns if kind == "JSON"]:
         relation = f"(SELECT * REPLACE ({', '.join(mixed)}) FROM {relation})"
     names = [name for name, kind in columns if kind in ("VARCHAR", "JSON")]
-    return Typing(db, file, relation, names, standard=True).result()
+    return _noted(Typing(db, file, relation, names, standard=True).result(), notes)
+
+
+def _unwrapped(db: Database, file: File, table: str) -> tuple[str, list[str]]:
+    """An API wraps its records in one object, as in {"count": 2, "data": [...]}."""
+    lists = [name for name, kind in db.columns(table) if re.fullmatch(r"STRUCT\(.*\)\[\]", kind)]
+    if not lists or db.execute(f"SELECT count(*) FROM {table}") != [(1,)]:
+        return table, []
+    with _text(file) as text:
+        is_object = text.read(1000).lstrip().startswith("{")
+    if not (is_object and file.label.lower().endswith(".json")):
+        return table, []
+    if len(lists) > 1:
+        return table, [f"{file.label} is one row. Use unnest on its lists: {', '.join(lists)}."]
+    records = db.table(f"SELECT unnest({quoted(lists[0])}, max_depth := 2) FROM {table}")
+    return records, [f"The rows of {file.label} are its list {lists[0]!r}, and nothing else."]
 
 
 def _delimited(job: Job, db: Database, file: File) -> Loaded:
@@ -108,12 +114,17 @@ def _delimited(job: Job, db: Database, file: File) -> Loaded:
             rows = csv.reader(
                 chain(head, text), delimiter=delimiter, skipinitialspace=True, strict=True
             )
-            return _from_rows(job, db, file, rows, standard=delimiter == ",")
+            cells = ([*map(_unguarded, row)] for row in rows) if _GUARD in "".join(head) else rows
+            return _from_rows(job, db, file, cells, standard=delimiter == ",")
         except csv.Error as error:
             raise InputError(
                 f"{file.label} cannot be read at line {rows.line_num}: {error}. Check the quotes "
                 f"there and above, or {file.setting('delimiter')}."
             ) from None
+
+
+def _unguarded(cell: str) -> str:
+    return cell[2:-1] if cell.startswith(_GUARD) and re.fullmatch('="[^"]*"', cell) else cell
 
 
 def _direct(db: Database, file: File, head: list[str], delimiter: str) -> Loaded | None:
@@ -123,7 +134,7 @@ def _direct(db: Database, file: File, head: list[str], delimiter: str) -> Loaded
         found.start != 1
         or file.how.footer_rows
         or not _is_utf8(file)
-        or f'{delimiter} "' in "".join(head)
+        or any(sign in "".join(head) for sign in (f'{delimiter} "', _GUARD))
     ):
         return None
     with Path(str(file.content)).open("rb") as data:
@@ -133,9 +144,12 @@ def _direct(db: Database, file: File, head: list[str], delimiter: str) -> Loaded
     if not last or layout.is_footer(last[-1], len(found.names), True):
         return None
     try:
-        return _typed(db, file, found, db.file(file.content), delimiter, delimiter == ",")
+        loaded = _typed(db, file, found, db.file(file.content), delimiter, delimiter == ",")
     except duck.library("duckdb").InvalidInputException:
         return None
+    # Adding up takes two more passes, so a large file must give a reason for it.
+    marked = not last[-1][0].strip() or "total" in last[-1][0].lower()
+    return _noted(loaded, totals.notes(db, file, loaded.relation) if marked else ())
 
 
 def _from_rows(
@@ -151,7 +165,9 @@ def _from_rows(
             data.write(text.getvalue().encode())
         data.seek(0)
         tidy = db.file(path or data.read())
-    return _typed(db, file, found, tidy, ",", standard)
+    loaded = _typed(db, file, found, tidy, ",", standard)
+    loaded = replace(loaded, relation=db.table(f"FROM {loaded.relation}"))
+    return _noted(loaded, totals.notes(db, file, loaded.relation))
 
 
 def _typed(
@@ -168,23 +184,4 @@ def _typed(
     )
     typing = Typing(db, file, relation, found.names, standard=standard)
     loaded = typing.result([found.names[index] for index in found.unnamed])
-    return replace(loaded, notes=(*found.notes, *loaded.notes))
-
-
-def _sheets(file: File) -> Iterator[tuple[str, list[list[Any]]]]:
-    duck.library("python_calamine")
-    data = file.content.read_bytes() if isinstance(file.content, Path) else file.content
-    try:
-        yield from documents.sheets(file.label, data)
-    except PerdureError:
-        raise
-    except Exception:  # each library has its own kinds
-        raise InputError(f"{file.label} is damaged, or is no workbook. Save it again.") from None
-
-
-def _cell_text(value: Any) -> str:
-    if isinstance(value, float):
-        text = str(int(value)) if value.is_integer() and abs(value) < 1e18 else repr(value)
-        # A cell that holds the number 1.234 leaves no doubt, and nor must its text.
-        return f"{text}0" if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text) else text
-    return value.isoformat(" ") if isinstance(value, datetime) else str(value)
+    return _noted(loaded, found.notes)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from perdure.components.files.shelf import Version
 from perdure.components.results import find_result
-from perdure.components.sql import cache, databases, formats
+from perdure.components.sql import cache, databases, formats, workbooks
 from perdure.components.sql.duck import Database
 from perdure.components.sql.job import Job, reading
 from perdure.components.sql.loaded import File, Loaded
@@ -46,7 +46,9 @@ class ProjectFile:
                 return databases.tables(job, self.path)
             if self.path.suffix.lower() not in formats.WORKBOOKS:
                 return [""]
-            return cache.names(job, self.path, self.how, lambda: formats.sheet_names(self._file()))
+            return cache.names(
+                job, self.path, self.how, lambda: workbooks.sheet_names(self._file())
+            )
 
     def load(self, job: Job, db: Database, part: str) -> Loaded:
         def parse(into: Database) -> Loaded:
@@ -76,7 +78,7 @@ class Upload:
     def parts(self, job: Job) -> list[str]:
         if PurePosixPath(self.label).suffix.lower() not in formats.WORKBOOKS:
             return [""]
-        return formats.sheet_names(self._file(job))
+        return workbooks.sheet_names(self._file(job))
 
     def load(self, job: Job, db: Database, part: str) -> Loaded:
         job.sources.append(self.version.source)

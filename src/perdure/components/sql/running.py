@@ -1,6 +1,7 @@
 """One query, in a database of its own that holds only the tables it names and is then sealed."""
 
 import contextlib
+import re
 from typing import NamedTuple
 
 from perdure.components.results import ResultStored
@@ -50,7 +51,8 @@ def run(job: Job, catalogue: Catalogue, sql: str) -> Ran:
                 return _select(job, db, sql, output, tuple(notes))
         except (duckdb.ProgrammingError, duckdb.DataError) as error:
             said = clip(clean(str(error)).removeprefix("Invalid Input Error: "), ERROR_CHARS)
-            raise InputError("\n".join([said, *notes, *hints])) from None
+            said = re.sub(r"\s+Candidate functions:(\n\t.*)*", "", said).rstrip()
+            raise InputError("\n".join([said, *hints, *notes])) from None
 
 
 def _show(

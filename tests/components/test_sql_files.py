@@ -1,0 +1,195 @@
+"""Files as people really save them give the clean file's rows, or a message with the cause."""
+
+import io
+import json
+import zipfile
+from datetime import date
+
+import pytest
+import xlsxwriter
+from kit.documents import xlsx
+from kit.tables import run
+
+from perdure import InputError
+from perdure.components import SQL, documents
+from perdure.components.sql import formats
+
+HEADER = "zip,day,price\n"
+BODY = "01067,2024-01-02,1234.5\n80331,2024-02-13,-2.25\n"
+ROWS = [("01067", date(2024, 1, 2), 1234.5), ("80331", date(2024, 2, 13), -2.25)]
+RECORDS = [{"zip": zip, "day": str(day), "price": price} for zip, day, price in ROWS]
+
+SAME = {
+    "german": "\ufeffzip;day;price\r\n01067;02.01.2024;1.234,50\r\n80331;13.02.2024;2,25-\r\n",
+    "american": f'{HEADER}01067,1/2/2024,"$1,234.50"\n80331,2/13/2024,($2.25)\n',
+    "tabs": "zip\tday\tprice\t\n 01067\t2 Jan 2024\t1 234.5\t\n80331\tFeb 13, 2024\t−2.25\t\n",
+    "report": f"Sales,,\nMade by,Ann,\n,,\n{HEADER}\n{BODY},,\nTotal,,1232.25\n\nSource: a till\n",
+    "declared": 'sep=|\nzip|day|price\n="01067"|2024/01/02|1234.5\n="80331"|2024/02/13|-2.25',
+}
+
+
+@pytest.fixture
+def read(tmp_path, store):
+    """The rows of a file and the notes on them."""
+
+    def read(content, suffix="csv", sql="FROM sales", **settings):
+        (path := tmp_path / "data" / f"sales.{suffix}").parent.mkdir(exist_ok=True)
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        result, rows = run(SQL(path.parent, read={"sales": settings}), store, sql)
+        return rows, " ".join(result.notes)
+
+    return read
+
+
+def workbook(fill):
+    with xlsxwriter.Workbook(data := io.BytesIO(), {"default_date_format": "d/m/yy"}) as book:
+        fill(book, book.add_worksheet("Orders"))
+    return data.getvalue()
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_an_untidy_file_gives_the_rows_of_the_clean_one(read, name):
+    assert read(SAME[name])[0] == ROWS
+
+
+@pytest.mark.parametrize("last", ["", "Total,,9\n"])
+def test_a_large_file_is_read_as_a_small_one_is(read, monkeypatch, last):
+    monkeypatch.setattr(formats, "DIRECT_BYTES", 60)
+    assert read(HEADER + BODY + last)[0] == ROWS
+
+
+def test_a_value_after_the_sample_still_decides_the_type(read):
+    rows, _ = read("zip,n\n" + "80331,1\n" * 3000 + "01067,0.5\n", sql="FROM sales OFFSET 3000")
+    assert rows == [("01067", 0.5)]
+
+
+@pytest.mark.parametrize("content", [RECORDS, {"count": 2, "data": RECORDS}], ids=["bare", "api"])
+def test_json_gives_a_row_for_each_record(read, content):
+    assert read("\ufeff" + json.dumps(content), "json")[0] == ROWS
+
+
+@pytest.mark.parametrize(
+    ("value", "setting", "meant"),
+    [
+        ("01/02/2024", {"dates": "dmy"}, date(2024, 2, 1)),
+        ("01/02/24", {"dates": "mdy"}, date(2024, 1, 2)),
+        ("1.234", {"decimal": ","}, 1234),
+    ],
+)
+def test_a_value_with_two_readings_is_refused_until_a_setting_decides(read, value, setting, meant):
+    text = f"name;v\nx;{value}\n"
+    with pytest.raises(InputError, match=rf"'{value}'.*set {[*setting][0]}.*\[sql.read.sales\]"):
+        read(text)
+    assert read(text, **setting)[0] == [("x", meant)]
+
+
+def test_a_doubt_about_one_column_leaves_the_others_and_its_text_usable(read):
+    sql = "SELECT (SELECT name FROM sales), v FROM sales_as_text"
+    assert read("name;v\nx;1.234\n", sql=sql)[0] == [("x", "1.234")]
+
+
+@pytest.mark.parametrize(
+    ("values", "said"),
+    [
+        ("9|10|about 5", "'about 5' among its values"),
+        ("9|10|tbd|tbd|tbd", "'tbd' among its values"),
+        ("9 kg|10 kg", "has a unit"),
+        ("2 März 2024|3 Mai 2024", "Write them as 2024-12-31"),
+        ("10%|0.5", "with % and without"),
+        ("13/02/2024|02/13/2024", "is no date in the order"),
+    ],
+)
+def test_a_column_that_would_sort_wrongly_is_refused_with_the_cause(read, values, said):
+    text = "id,v\n" + "".join(f"x,{value}\n" for value in values.split("|"))
+    with pytest.raises(InputError, match=said):
+        read(text, sql="SELECT max(v) FROM sales")
+
+
+@pytest.mark.parametrize(
+    ("text", "count", "said"),
+    [
+        ("Sales\n\na,n\nx,1\n", 1, "the header is taken to be row 3"),
+        ("a,n\nx,1\nTotal,1\n", 1, "row 3 ('Total, 1') is left out"),
+        ("a,n\nx,1\nSubtotal,1\ny,5\n", 3, "rows marked 'Subtotal'"),
+        ("a,n\nx,1\ny,2\n,3\n", 3, "is the sum of the rows above"),
+        ("a,n\nx,1\ny,2\nz,4\nAll regions,7\n", 4, "is the sum of the rows above"),
+        ("a,n\nx,1\ny,n/a\n", 2, "'n/a' or the like in 1 of its rows"),
+        ("a,n\n", 0, "has no rows"),
+    ],
+)
+def test_whatever_could_change_a_sum_is_noted_with_the_result(read, text, count, said):
+    rows, notes = read(text)
+    assert len(rows) == count
+    assert said in notes
+
+
+def test_a_tidy_file_has_no_notes(read):
+    assert read("a,n\nx,1\ny,2\nNA,3\n") == ([("x", 1), ("y", 2), ("NA", 3)], "")
+
+
+def test_another_encoding_is_refused_until_it_is_named(read):
+    with pytest.raises(InputError, match="set encoding"):
+        read(content := "a,n\nMüller,1\n".encode("cp1252"))
+    assert read(content, encoding="cp1252")[0] == [("Müller", 1)]
+
+
+def test_a_sheet_is_read_as_a_person_sees_it(read):
+    def fill(book, sheet):
+        sheet.merge_range("B1:E1", "Sales")
+        sheet.write_row("B3", ["zip", "day", "price", "region", "share"])
+        for row, (zip, day, price) in enumerate(ROWS, 3):
+            sheet.write(row, 1, int(zip), book.add_format({"num_format": "00000"}))
+            sheet.write_row(row, 2, [day, price])
+        sheet.merge_range("E4:E5", "east")
+        sheet.write("F4", 1.234)
+        sheet.write_formula("F5", "=1/0", None, "#DIV/0!")
+
+    rows, notes = read(workbook(fill), "xlsx")
+    assert rows == [(*ROWS[0], "east", 1.234), (*ROWS[1], "east", None)]
+    assert "'#DIV/0!'" in notes
+
+
+def test_a_formula_that_was_never_worked_out_is_noted(read):
+    def fill(book, sheet):
+        sheet.write_column("A1", ["n", 1])
+        sheet.write_formula("A3", "=A2+1", None, "")
+
+    assert "no saved value, first in A3" in read(workbook(fill), "xlsx")[1]
+
+
+def test_one_of_several_sheets_must_be_named(read):
+    content = xlsx(Notes={"A1": "Draft"}, Orders={"A1": "n", "A2": 7})
+    with pytest.raises(InputError, match=r"sales\.notes.*sales\.orders"):
+        read(content, "xlsx")
+    assert read(content, "xlsx", "FROM sales.orders")[0] == [(7,)]
+    assert read(content, "xlsx", sheet="orders")[0] == [(7,)]
+
+
+def swelling():
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("xl/sharedStrings.xml", bytes(2**21))
+    return data.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("suffix", "content", "said"),
+    [
+        ("xlsx", xlsx(Orders={"A1": 1})[:-40], "is damaged"),
+        ("xlsx", b"\xd0\xcf\x11\xe0" + bytes(600), "is encrypted"),
+        ("xlsx", swelling(), "unpacks to over"),
+        ("xlsx", xlsx(Orders={"A1": "n", "XFD1048576": 1}), "spans over"),
+        ("xls", b"old", "Save it as .csv or .xlsx"),
+        ("parquet", b"junk", "sales.parquet cannot be read"),
+        ("json", '[{"a": 1}', "Malformed JSON"),
+        ("csv", "\n", "is empty"),
+        ("csv", "a,n\nx,1\ny,2\nSmith, Jo,3\n", "Row 4 .* has 3 values"),
+        ("csv", 'a,n\n"x,1\ny,2\n', "Check the quotes"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and "\n" not in value else "",
+)
+def test_a_file_that_cannot_be_read_is_refused_with_the_cause(
+    read, monkeypatch, suffix, content, said
+):
+    monkeypatch.setattr(documents, "MAX_UNPACKED_BYTES", 2**20)
+    with pytest.raises(InputError, match=said):
+        read(content, suffix)
