@@ -24,6 +24,8 @@ _WORDS = {*spelling.MISSING, "true", "false"}
 _MISSING = f"({', '.join(map(literal, spelling.MISSING))})"
 _TEXT = re.compile(r"(?i)(?!(jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)\w*\W+\d)[^\W\d]")
 _SERIAL = re.compile(r"[2-5]\d{4}(\.\d+)?")
+_MEASURE = re.compile(r"-?\d[\d.,]* ([^\d\s]{1,4})")
+_WORDY_DATE = re.compile(r"(\d\d?\w{0,2}\.? [^\W\d]+\.?|[^\W\d]+\.? \d\d?\w{0,2}),? \d{4}")
 _DAY_NAME = re.compile(r"(?i)date|(^|[ _])(day|at)$")
 
 
@@ -81,6 +83,8 @@ class Typing:
     def result(self, optional: Collection[str] = ()) -> Loaded:
         """Columns that are `optional` are dropped if they are empty."""
         self._count()
+        if not self._db.execute(f"SELECT 1 FROM {self._sample} LIMIT 1"):
+            self._notes.append(f"{self._file.label} has no rows.")
         kept = [n for n in self._all if n not in optional or self._columns[n].classes]
         typed = (
             f"{self._typed(self._columns[n])} AS {quoted(n)}" if n in self._columns else quoted(n)
@@ -117,7 +121,8 @@ class Typing:
     def _typed(self, column: _Column) -> str:
         v, classes = column.v, column.classes.keys() - {"missing"}
         if self._file.how.missing:
-            v = f"(CASE WHEN {v} NOT IN ({', '.join(map(literal, self._file.how.missing))}) THEN {v} END)"
+            missing = ", ".join(map(literal, self._file.how.missing))
+            v = f"(CASE WHEN {v} NOT IN ({missing}) THEN {v} END)"
         if not classes or column.name.lower() in self._as_text:
             return v
         family = max(NUMBERS, DATES, {"boolean"}, key=column.share)
@@ -128,6 +133,8 @@ class Typing:
                 self._doubts.append(Doubt(column.name, "", f"{self._hints.pop()} Cast it."))
         elif classes - family and column.share(family) >= 0.5 and family != {"boolean"}:
             self._mixed(column, classes - family)
+        elif "text" in classes:
+            self._disguised(column, family)
         if classes - family:
             return v
         given = v
@@ -139,9 +146,24 @@ class Typing:
         if count := column.classes["missing"]:
             value = self._example(column, {"missing"})
             self._notes.append(
-                f"{self._about(column)} has {value} or the like {count:,} times, read as NULL."
+                f"{self._about(column)} has {value} or the like in "
+                f" {count:,} of its rows, read as NULL."
             )
         return typed
+
+    def _disguised(self, column: _Column, family: set[str]) -> None:
+        """Text that a reader would expect to sort as numbers or dates do."""
+        values = [value for value in column.sample if value.lower() not in _WORDS]
+        units = {match and match[1] for match in map(_MEASURE.fullmatch, values)}
+        words = {value for value in values if not any(map(str.isdigit, value))}
+        if values and all(map(_WORDY_DATE.fullmatch, values)):
+            what = f"is text, as dates such as {values[0][:60]!r} cannot be read"
+            self._doubt(column, "", what, "Write them as 2024-12-31")
+        elif len(units) == 1 and None not in units:
+            what = f"is text, as {values[0][:60]!r} has a unit"
+            self._doubt(column, "", what, "Take the unit off with replace, and cast it")
+        elif len(words) == 1 and family is NUMBERS and column.share(family):
+            self._mixed(column, {"text"})
 
     def _number(self, column: _Column, v: str) -> str | None:
         classes, given = column.classes.keys() - {"missing"}, self._file.how.decimal
@@ -149,7 +171,8 @@ class Typing:
         marks = column.shows(_MARKS) | ({given} if given else set())
         if len(marks) > 1:
             odd = {name for name, mark in _MARKS.items() if mark != (given or ".")}
-            what = f"has {self._example(column, odd)}, though the decimal mark is {given or '.'!r} elsewhere"
+            value = self._example(column, odd)
+            what = f"has {value}, though the decimal mark is {given or '.'!r} elsewhere"
             self._doubt(column, "DOUBLE", what, "Correct the file")
             return None
         marks = marks or self._elsewhere(_MARKS, NUMBERS)
@@ -166,8 +189,13 @@ class Typing:
             )
         mark = min(marks, default=".")
         fractions = {*_MARKS, "point?" if mark == "." else "comma?"}
-        if column.unit:
-            self._hints.append(
+        if column.unit == "%" and self._db.execute(
+            f"SELECT 1 FROM {self._relation} WHERE NOT contains({v}, '%') AND {v} != '0' LIMIT 1"
+        ):
+            self._doubt(column, "DOUBLE", "has values with % and without", "Correct the file")
+            return None
+        if column.unit:  # 10% as 10 and as 0.1 are both usual
+            (self._notes if column.unit == "%" else self._hints).append(
                 f"{self._about(column)} is in {column.unit}, and the sign is left out."
             )
         if (
@@ -200,7 +228,8 @@ class Typing:
             return None
         stamp = spelling.date(v, order := min(orders, default="dmy"))
         lost, timed = self._db.execute(
-            f"SELECT min({v}) FILTER ({stamp} IS NULL), bool_or(contains({v}, ':')) FROM {self._relation}"
+            f"SELECT min({v}) FILTER ({stamp} IS NULL), bool_or(contains({v}, ':')) "
+            f"FROM {self._relation}"
         )[0]
         if lost:
             what = f"has {lost[:60]!r}, which is no date in the order {order}"
@@ -215,8 +244,9 @@ class Typing:
     def _mixed(self, column: _Column, odd: set[str]) -> None:
         value = self._example(column, odd)
         fix = self._file.setting(f"missing = [{value}] or text = [{column.name!r}]")
-        said = f"{self._about(column)} is text, as it has {value} among its values. Use TRY_CAST, or {fix}."
-        self._doubts.append(Doubt(column.name, "", said))
+        self._doubt(
+            column, "", f"is text, as it has {value} among its values", f"Use TRY_CAST, or {fix}"
+        )
 
     def _doubt(self, column: _Column, kind: str, what: str, fix: str) -> None:
         self._doubts.append(Doubt(column.name, kind, f"{self._about(column)} {what}. {fix}."))
