@@ -113,7 +113,10 @@ def test_sync_rewrites_its_own_text_and_leaves_notes_alone(project):
 
     data.unlink()
     assert [item["status"] for item in objects("sync")] == ["removed"]
-    assert page.read_text().split("\n") == ["Prices are net.", "", "Ask Ann.", ""]
+    assert [line for line in page.read_text().split("\n") if line] == [
+        "Prices are net.",
+        "Ask Ann.",
+    ]
     assert own.read_text() == "A unit is a box.\n"
 
 

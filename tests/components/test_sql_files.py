@@ -11,7 +11,7 @@ from kit.documents import xlsx
 from kit.tables import run
 
 from perdure import InputError
-from perdure.components import SQL, documents
+from perdure.components import SQL, office
 from perdure.components.sql import formats
 
 HEADER = "zip,day,price\n"
@@ -77,8 +77,8 @@ def test_json_gives_a_row_for_each_record(read, content):
     ],
 )
 def test_a_value_with_two_readings_is_refused_until_a_setting_decides(read, value, setting, meant):
-    text = f"name;v\nx;{value}\n"
-    with pytest.raises(InputError, match=rf"'{value}'.*set {[*setting][0]}.*\[sql.read.sales\]"):
+    text, (name,) = f"name;v\nx;{value}\n", setting
+    with pytest.raises(InputError, match=rf"'{value}'.*set {name}.*\[sql.read.sales\]"):
         read(text)
     assert read(text, **setting)[0] == [("x", meant)]
 
@@ -154,7 +154,7 @@ def test_a_formula_that_was_never_worked_out_is_noted(read):
         sheet.write_column("A1", ["n", 1])
         sheet.write_formula("A3", "=A2+1", None, "")
 
-    assert "no saved value, first in A3" in read(workbook(fill), "xlsx")[1]
+    assert "no saved value, first in row 3" in read(workbook(fill), "xlsx")[1]
 
 
 def test_one_of_several_sheets_must_be_named(read):
@@ -190,6 +190,6 @@ def swelling():
 def test_a_file_that_cannot_be_read_is_refused_with_the_cause(
     read, monkeypatch, suffix, content, said
 ):
-    monkeypatch.setattr(documents, "MAX_UNPACKED_BYTES", 2**20)
+    monkeypatch.setattr(office, "MAX_UNPACKED_BYTES", 2**20)
     with pytest.raises(InputError, match=said):
         read(content, suffix)

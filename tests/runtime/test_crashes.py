@@ -69,7 +69,9 @@ def kill_points(tmp_path_factory):
     return sorted(random.Random(7).sample(range(1, int(folder.lines("points")[0]) - 12), 50))
 
 
-@pytest.mark.parametrize("number", range(50))
+@pytest.mark.parametrize(
+    "number", [pytest.param(n, marks=[pytest.mark.slow] if n % 5 else []) for n in range(50)]
+)
 def test_a_kill_at_any_point_changes_no_answer_and_repeats_nothing_recorded(
     folder, serve, store, kill_points, number
 ):

@@ -70,6 +70,15 @@ def unread_cells(name: str, archive: zipfile.ZipFile) -> dict[str, Cells]:
 
     Refuses a sheet that spans too many cells: it is read as one block, however few are in use.
     """
+    found = {}
+    for title, member in sheet_members(archive).items():
+        with archive.open(member) as file:
+            found[title] = _Scan(name).read(file)
+    return found
+
+
+def sheet_members(archive: zipfile.ZipFile) -> dict[str, str]:
+    """Each sheet's file within the archive, by the sheet's name."""
     members = {member.lower(): member for member in archive.namelist()}
 
     def elements(member: str, kind: str) -> list[ElementTree.Element]:
@@ -80,9 +89,16 @@ def unread_cells(name: str, archive: zipfile.ZipFile) -> dict[str, Cells]:
     found = {}
     for sheet in elements("xl/workbook.xml", "sheet"):
         target = next(targets[value] for key, value in sheet.items() if key.endswith("}id"))
-        with archive.open(members[posixpath.join("xl", target).lstrip("/")]) as file:
-            found[sheet.get("name", "")] = _Scan(name).read(file)
+        found[sheet.get("name", "")] = members[posixpath.join("xl", target).lstrip("/")]
     return found
+
+
+def place(cell: str) -> tuple[int, int]:
+    """The row and the column of a cell such as AB12, from 1."""
+    letters, column = cell.rstrip("0123456789"), 0
+    for letter in letters.upper():
+        column = column * 26 + ord(letter) - 64
+    return int(cell[len(letters) :]), column
 
 
 class _Scan:
@@ -102,11 +118,8 @@ class _Scan:
         if (kind := tag.rpartition(":")[2]) == "c":
             self._type, self._formula = attributes.get("t", ""), False
             self._column += 1
-            if place := attributes.get("r"):
-                letters = place.rstrip("0123456789")
-                self._row, self._column = int(place[len(letters) :]), 0
-                for letter in letters.upper():
-                    self._column = self._column * 26 + ord(letter) - 64
+            if cell := attributes.get("r"):
+                self._row, self._column = place(cell)
         elif kind == "row":
             self._row, self._column = int(attributes.get("r", self._row + 1)), 0
         elif kind in ("v", "is", "f") and self._column:

@@ -147,7 +147,7 @@ class Typing:
             value = self._example(column, {"missing"})
             self._notes.append(
                 f"{self._about(column)} has {value} or the like in "
-                f" {count:,} of its rows, read as NULL."
+                f"{count:,} of its rows, read as NULL."
             )
         return typed
 

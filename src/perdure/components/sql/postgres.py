@@ -69,7 +69,7 @@ class Postgres:
         if "@" in place:
             raise ConfigError(
                 f"The url of {self.label} is not valid. Write "
-                "postgresql://user:password@host/name, and percent-encode any signs in the password."
+                "postgresql://user:password@host/name, and percent-encode signs in the password."
             )
 
     def parts(self, job: Job) -> list[str]:

@@ -1,11 +1,10 @@
 """A workbook's sheets as rows of text, with what a person sees there and bare values lack.
 
-That is: zeros that a format puts before a number, a label merged over several rows, and errors.
+That is: zeros that a format puts before a number, and a label merged over several rows.
 """
 
 import contextlib
 import io
-import posixpath
 import re
 import zipfile
 from collections.abc import Iterator
@@ -14,14 +13,13 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
-from perdure.components import documents
+from perdure.components import documents, office
 from perdure.components.sql import duck
 from perdure.components.sql.job import Job, Stopped
 from perdure.components.sql.loaded import File
 from perdure.errors import InputError, PerdureError
 
 _PADDING = re.compile(r"0[0 -]{0,30}0")  # as in 00000 or 00000-0000
-_REFERENCE = re.compile(r"([A-Z]{1,3})(\d+)")
 
 
 def sheet_names(file: File) -> list[str]:
@@ -45,11 +43,12 @@ def sheet(job: Job, file: File, title: str) -> tuple[Iterator[list[str]], list[s
     with _opened(file) as data:
         rows = next(rows for own, rows in documents.sheets(file.label, data) if own == title)
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            unsaved = _restore(job, archive, title, rows)
+            _restore(job, archive, title, rows)
+    unsaved = [number for number, row in enumerate(rows, 1) if office.UNCALCULATED in row]
     notes = [
-        f"{file.label} has formulas with no saved value, first in {cell}. They are read as NULL. "
-        "Open it in a spreadsheet and save it."
-        for cell in unsaved[:1]
+        f"{file.label} has formulas with no saved value, first in row {number}. They are read as "
+        "NULL. Open it in a spreadsheet and save it."
+        for number in unsaved[:1]
     ]
     return ([*map(_text, row)] for row in rows), notes
 
@@ -66,10 +65,9 @@ def _opened(file: File) -> Iterator[bytes]:
         raise InputError(f"{file.label} is damaged, or is no workbook. Save it again.") from None
 
 
-def _restore(job: Job, archive: zipfile.ZipFile, title: str, rows: list[list[Any]]) -> list[str]:
-    """Changes `rows`. Returns the cells whose formulas were never worked out."""
-    paddings, unsaved = _paddings(archive), []
-    with archive.open(_member(archive, title)) as member:
+def _restore(job: Job, archive: zipfile.ZipFile, title: str, rows: list[list[Any]]) -> None:
+    paddings = _paddings(archive)
+    with archive.open(office.sheet_members(archive)[title]) as member:
         for _, element in ElementTree.iterparse(member):
             tag = element.tag.rpartition("}")[2]
             if tag == "row":
@@ -77,23 +75,16 @@ def _restore(job: Job, archive: zipfile.ZipFile, title: str, rows: list[list[Any
                 element.clear()
             elif tag == "mergeCell":
                 _fill_down(rows, element.get("ref", ""))
-            elif tag == "c" and (cell := element.get("r")):
-                kind, padding = element.get("t"), paddings.get(element.get("s", "0"))
-                if kind == "e" or padding:
-                    _show(rows, cell, element.findtext("{*}v") if kind == "e" else None, padding)
-                if kind != "str" and len(element) and element[0].tag.endswith("}f"):
-                    unsaved += [cell] * (not element.findtext("{*}v"))
-    return unsaved
+            elif tag == "c" and (padding := paddings.get(element.get("s", "0"))):
+                _pad(rows, element.get("r"), padding)
 
 
-def _show(rows: list[list[Any]], cell: str, error: str | None, padding: str | None) -> None:
-    row, column = _place(cell)
+def _pad(rows: list[list[Any]], cell: str | None, padding: str) -> None:
+    row, column = _place(cell) if cell else (len(rows), 0)
     if row >= len(rows) or column >= len(rows[row]):
         return
     value = rows[row][column]
-    if error:
-        rows[row][column] = error
-    elif padding and type(value) in (int, float) and value >= 0 and value == int(value):
+    if type(value) in (int, float) and value >= 0 and value == int(value):
         digits = str(int(value)).zfill(width := padding.count("0"))
         rows[row][column] = digits[:-width] + padding.replace("0", "{}").format(*digits[-width:])
 
@@ -109,18 +100,8 @@ def _fill_down(rows: list[list[Any]], merged: str) -> None:
 
 
 def _place(cell: str) -> tuple[int, int]:
-    ((letters, number),) = _REFERENCE.findall(cell)
-    column = sum((ord(letter) - 64) * 26**i for i, letter in enumerate(reversed(letters)))
-    return int(number) - 1, column - 1
-
-
-def _member(archive: zipfile.ZipFile, title: str) -> str:
-    book = ElementTree.fromstring(archive.read("xl/workbook.xml"))
-    entry = next(one for one in book.iterfind(".//{*}sheet") if one.get("name") == title)
-    id = next(value for key, value in entry.items() if key.endswith("}id"))
-    links = ElementTree.fromstring(archive.read("xl/_rels/workbook.xml.rels"))
-    target = next(link.attrib["Target"] for link in links if link.get("Id") == id)
-    return posixpath.normpath(posixpath.join("/xl", target)).lstrip("/")
+    row, column = office.place(cell)
+    return row - 1, column - 1
 
 
 def _paddings(archive: zipfile.ZipFile) -> dict[str, str]:
@@ -137,6 +118,8 @@ def _paddings(archive: zipfile.ZipFile) -> dict[str, str]:
 
 
 def _text(value: Any) -> str:
+    if value == office.UNCALCULATED:
+        return ""
     if isinstance(value, float):
         text = str(int(value)) if value.is_integer() and abs(value) < 1e18 else repr(value)
         # A cell that holds the number 1.234 leaves no doubt, and nor must its text.
