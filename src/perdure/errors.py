@@ -14,7 +14,7 @@ class InputError(PerdureError):
 
 
 class Conflict(InputError):
-    """An edit was made on a version that is no longer the latest. Nothing was stored."""
+    """A change came too late: the version, the id or the decision is taken. Nothing was stored."""
 
 
 class NotFound(PerdureError):

@@ -89,14 +89,14 @@ async def play(path, main, spare, side, plan):
     spare=st.lists(replies, max_size=6),
     side=st.lists(sides, max_size=6),
     plan=st.lists(actions, min_size=1, max_size=6),
-    data=st.data(),
+    shares=st.lists(st.floats(0, 1), min_size=3, max_size=3),
 )
 def test_folding_from_scratch_step_by_step_and_from_any_snapshot_agree(
-    tmp_path_factory, main, spare, side, plan, data
+    tmp_path_factory, main, spare, side, plan, shares
 ):
     path = tmp_path_factory.mktemp("fold") / "db"
     mount, records = blocking.wait(play(path, main, spare, side, plan))
-    cuts = data.draw(st.lists(st.integers(0, len(records)), min_size=3, max_size=3))
+    cuts = [round(share * len(records)) for share in shares]  # a log's length depends on timing
     check_folds_agree(mount, records, cuts)
 
 

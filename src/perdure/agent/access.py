@@ -10,7 +10,7 @@ from perdure.agent import blocking
 from perdure.agent.files import UserFiles
 from perdure.agent.forgetting import Forgotten, Scope, export_rest, forget
 from perdure.agent.history import Message, find_thread, moment
-from perdure.agent.inputs import checked_id, checked_user
+from perdure.agent.inputs import checked_id
 from perdure.agent.memories import Memories
 from perdure.agent.reply import Pending, as_pending
 from perdure.agent.results import UserResults
@@ -47,14 +47,11 @@ class ThreadInfo:
 class AsyncStore(Memories, UserFiles, UserResults, UserStories):
     """What `async with perdure.open(...)` gives. It can be passed to an agent as `store`."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
-
     async def threads(
         self, *, user: str | None = None, limit: int | None = None
     ) -> list[ThreadInfo]:
         """A user's threads, the most recently active first."""
-        logs = await self._store.list_logs(kind=THREAD, owner=checked_user(user))
+        logs = await self._store.list_logs(kind=THREAD, owner=self._owner(user))
         names = {log.id: log.name for log in logs}
         return [
             ThreadInfo(
@@ -72,7 +69,7 @@ class AsyncStore(Memories, UserFiles, UserResults, UserStories):
 
     def thread(self, id: str, user: str | None = None) -> StoredThread:
         """A handle to approve, deny, answer or cancel with."""
-        return StoredThread(lambda: contextlib.nullcontext(self._store), id, user)
+        return StoredThread(lambda: contextlib.nullcontext(self._store), id, self._owner(user))
 
     async def history(
         self, thread: str, *, user: str | None = None, superseded: bool = False
@@ -81,7 +78,7 @@ class AsyncStore(Memories, UserFiles, UserResults, UserStories):
 
     async def pending(self, *, user: str | None = None, everyone: bool = False) -> list[Pending]:
         """All that waits for a person in a user's threads, or in `everyone`'s, oldest first."""
-        logs = await self._store.busy_logs(THREAD, None if everyone else checked_user(user))
+        logs = await self._store.busy_logs(THREAD, self._only if everyone else self._owner(user))
         found: list[Pending] = []
         for log in sorted(logs, key=lambda log: log.updated_ms):
             with contextlib.suppress(NotFound):  # it was erased meanwhile
@@ -104,7 +101,7 @@ class AsyncStore(Memories, UserFiles, UserResults, UserStories):
         It sees everything that was committed before the call. `rerank` has a small local model
         reorder the best hits, and needs the `embeddings` extra.
         """
-        return await search_threads(self._store, checked_user(user), query, limit, thread, rerank)
+        return await search_threads(self._store, self._owner(user), query, limit, thread, rerank)
 
     async def import_messages(
         self, source: "Rows", *, user: str | None = None, agent: str | None = None
@@ -116,7 +113,7 @@ class AsyncStore(Memories, UserFiles, UserResults, UserStories):
         from perdure.agent.transfer.importing import import_threads
         from perdure.agent.transfer.reading import read_threads
 
-        owner = checked_user(user)
+        owner = self._owner(user)
         threads = await in_thread(lambda: read_threads(source, agent))
         return await import_threads(self._store, owner, threads)
 
@@ -126,11 +123,11 @@ class AsyncStore(Memories, UserFiles, UserResults, UserStories):
         """A user's threads, or one of them, as the rows that `import_messages` reads."""
         from perdure.agent.transfer.exporting import export_rows
 
-        return export_rows(self._store, checked_user(user), thread)
+        return export_rows(self._store, self._owner(user), thread)
 
     async def export(self, *, user: str | None = None) -> AsyncGenerator[dict[str, Any]]:
         """All that `forget` would reach: `export_messages`, and then rows that have a `type`."""
-        for rows in (self.export_messages(user=user), export_rest(self._store, checked_user(user))):
+        for rows in (self.export_messages(user=user), export_rest(self._store, self._owner(user))):
             async with contextlib.aclosing(rows):
                 async for row in rows:
                     yield row
@@ -152,13 +149,13 @@ class AsyncStore(Memories, UserFiles, UserResults, UserStories):
         `keep_files`, so do the files, results and stories that were made there.
         """
         scope = Scope(thread, memory, path, bool(keep_memories), bool(keep_files))
-        return await forget(self._store, checked_id(user, "user"), scope, dry_run)
+        return await forget(self._store, self._owner(checked_id(user, "user")), scope, dry_run)
 
     async def explain(
         self, thread: str, *, call: int | None = None, user: str | None = None
     ) -> Explanation:
         """What went into a thread's request number `call`, by default the conversation's last."""
-        log = await find_thread(self._store, checked_user(user), checked_id(thread, "thread"))
+        log = await find_thread(self._store, self._owner(user), checked_id(thread, "thread"))
         return await explain(self._store, log, call)
 
     async def verify(self) -> Report:
@@ -203,6 +200,7 @@ class BlockingStore:
         self.restore_story = blocking.wrap(opened.restore_story)
         self.refresh_story = blocking.wrap(opened.refresh_story)
         self.publish_story = blocking.wrap(opened.publish_story)
+        self.share_story = blocking.wrap(opened.share_story)
         self.set_story_view = blocking.wrap(opened.set_story_view)
         self.diff_story = blocking.wrap(opened.diff_story)
         self.story_html = blocking.wrap(opened.story_html)

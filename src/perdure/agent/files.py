@@ -6,16 +6,15 @@ from datetime import datetime
 from functools import partial
 
 from perdure.agent.history import moment
-from perdure.agent.inputs import checked_user
+from perdure.agent.scope import Scoped
 from perdure.components import documents
 from perdure.components.files.component import upload_name
 from perdure.components.files.shelf import Shelf, Version, own_path, read_shelf, write
 from perdure.core.event import Source
 from perdure.core.text import clean
-from perdure.errors import InputError
+from perdure.errors import Conflict, InputError
 from perdure.models.attachments import Attachment
 from perdure.runtime.workers import in_thread
-from perdure.store.contract import Store
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,10 +25,8 @@ class FileInfo:
     at: datetime
 
 
-class UserFiles:
+class UserFiles(Scoped):
     """The methods of an open store that deal with files. A path may leave out `files/`."""
-
-    _store: Store
 
     async def files(self, *, user: str | None = None) -> list[FileInfo]:
         return sorted(map(_info, (await self._shelf(user)).latest()), key=lambda info: info.path)
@@ -65,23 +62,36 @@ class UserFiles:
         async def change(shelf: Shelf) -> tuple[str, bytes, tuple[Source, ...]]:
             return shelf.unused(upload_name(attachment.name)), data, ()
 
-        return _info(await write(self._store, checked_user(user), change))
+        return _info(await write(self._store, self._owner(user), change))
 
     async def write_file(
-        self, path: str, content: str | bytes, *, user: str | None = None
+        self,
+        path: str,
+        content: str | bytes,
+        *,
+        version: int | None = None,
+        user: str | None = None,
     ) -> FileInfo:
-        """Add a version of a file. Earlier ones stay."""
+        """Add a version of a file. Earlier ones stay.
+
+        With `version`, the one that was edited, it raises Conflict if that is not the latest.
+        """
         if not isinstance(content, str | bytes):
             raise InputError(f"A file's content is text or bytes, not {type(content).__name__}.")
         own, data = own_path(path), clean(content).encode() if isinstance(content, str) else content
 
         async def change(shelf: Shelf) -> tuple[str, bytes, tuple[Source, ...]]:
+            if version is not None and (latest := shelf.find(own).number) != version:
+                raise Conflict(
+                    f"files/{own} is at version {latest}, so nothing was written. Read that "
+                    "version, and make the change to it."
+                )
             return own, data, ()
 
-        return _info(await write(self._store, checked_user(user), change))
+        return _info(await write(self._store, self._owner(user), change))
 
     async def _shelf(self, user: str | None) -> Shelf:
-        return await read_shelf(self._store, checked_user(user))
+        return await read_shelf(self._store, self._owner(user))
 
 
 def _info(version: Version) -> FileInfo:

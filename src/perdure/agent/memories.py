@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from perdure.agent.history import moment
-from perdure.agent.inputs import checked_user
+from perdure.agent.scope import Scoped
 from perdure.components.memory import upkeep
 from perdure.components.memory.book import IN_FORCE, Book, Change, Item, Status, read_book
 from perdure.components.memory.events import Action, MemoryKind
 from perdure.core.event import Source
 from perdure.core.log import THREAD
 from perdure.errors import InputError
-from perdure.store.contract import Store
 
 _WHICH = {"active": IN_FORCE, "pending": ("pending", "questioned"), "all": None}
 
@@ -68,22 +67,20 @@ class Why:
     used: tuple[Use, ...]
 
 
-class Memories:
+class Memories(Scoped):
     """The methods of an open store that deal with memories. Another user's id is not found."""
-
-    _store: Store
 
     async def memories(self, *, user: str | None = None, which: str = "active") -> list[Remembered]:
         """Oldest first: those in force, those "pending" review, or "all" with past ones."""
         if which not in _WHICH:
             raise InputError(f"which is {which!r}. Choose one of {', '.join(_WHICH)}.")
-        book, wanted = await read_book(self._store, checked_user(user)), _WHICH[which]
+        book, wanted = await read_book(self._store, self._owner(user)), _WHICH[which]
         return [described(book, i) for i in book.items.values() if not wanted or i.status in wanted]
 
     async def add_memory(
         self, text: str, *, kind: MemoryKind = "fact", user: str | None = None
     ) -> Remembered:
-        return await self._seen(await upkeep.add(self._store, checked_user(user), text, kind), user)
+        return await self._seen(await upkeep.add(self._store, self._owner(user), text, kind), user)
 
     async def edit_memory(
         self,
@@ -94,34 +91,34 @@ class Memories:
         user: str | None = None,
     ) -> Remembered:
         return await self._seen(
-            await upkeep.edit(self._store, checked_user(user), id, text, kind), user
+            await upkeep.edit(self._store, self._owner(user), id, text, kind), user
         )
 
     async def delete_memory(self, id: str, *, user: str | None = None) -> Remembered:
         """It stays as history, and can be brought back. `forget` erases it."""
-        return await self._seen(await upkeep.delete(self._store, checked_user(user), id), user)
+        return await self._seen(await upkeep.delete(self._store, self._owner(user), id), user)
 
     async def undo_memory(self, id: str | None = None, *, user: str | None = None) -> Remembered:
         """Take back a memory's latest change, or with no id, the latest change to any."""
-        return await self._seen(await upkeep.undo(self._store, checked_user(user), id), user)
+        return await self._seen(await upkeep.undo(self._store, self._owner(user), id), user)
 
     async def review_memory(self, id: str, *, accept: bool, user: str | None = None) -> Remembered:
         """Decide on a proposal that `Memory(review=True)` holds."""
-        item = await upkeep.review(self._store, checked_user(user), id, accept=accept)
+        item = await upkeep.review(self._store, self._owner(user), id, accept=accept)
         return await self._seen(item, user)
 
     async def switch_memory(self, on: bool, *, user: str | None = None) -> None:
         """Off keeps the memories, and stops their delivery and all extraction."""
         if not isinstance(on, bool):
             raise InputError(f"switch_memory takes True or False, not {on!r}.")
-        await upkeep.switch(self._store, checked_user(user), on)
+        await upkeep.switch(self._store, self._owner(user), on)
 
     async def memory_is_on(self, *, user: str | None = None) -> bool:
-        return (await read_book(self._store, checked_user(user))).on
+        return (await read_book(self._store, self._owner(user))).on
 
     async def why(self, id: str, *, user: str | None = None) -> Why:
         """Where a memory came from, how it has changed, and which threads were given it."""
-        store, book = self._store, await read_book(self._store, checked_user(user))
+        store, book = self._store, await read_book(self._store, self._owner(user))
         item = upkeep.find(book, id)
         changes = sorted(change for each in lineage(book, item) for change in each.changes)
         names = {log.id: log.name for log in await store.list_logs(kind=THREAD, owner=book.owner)}
@@ -134,7 +131,7 @@ class Memories:
         return Why(described(book, item), tuple(map(changed, changes)), tuple(used))
 
     async def _seen(self, item: Item, user: str | None) -> Remembered:
-        return described(await read_book(self._store, checked_user(user)), item)
+        return described(await read_book(self._store, self._owner(user)), item)
 
 
 def lineage(book: Book, item: Item) -> list[Item]:

@@ -5,11 +5,11 @@ from datetime import datetime
 from typing import Any
 
 from perdure.agent.history import moment
-from perdure.agent.inputs import checked_id, checked_user
+from perdure.agent.inputs import checked_id
+from perdure.agent.scope import Scoped
 from perdure.components.results import find_result, result_rows
 from perdure.components.sql import duck, exporting
 from perdure.errors import NotFound
-from perdure.store.contract import Store
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,14 +38,12 @@ class QueryResult:
         return exporting.to_xlsx(self.columns, self.rows)
 
 
-class UserResults:
+class UserResults(Scoped):
     """The methods of an open store that deal with query results."""
-
-    _store: Store
 
     async def result(self, id: str, *, user: str | None = None) -> QueryResult:
         """The result that an answer cites as [r3], whole, with its query."""
-        owner, own = checked_user(user), checked_id(id, "result").strip("[]@ ").lower()
+        owner, own = self._owner(user), checked_id(id, "result").strip("[]@ ").lower()
         if (found := await find_result(self._store, owner, own)) is None:
             raise NotFound(f"User {owner!r} has no result {id!r}. Check the id and the user.")
         names, types = zip(*found.columns, strict=True)

@@ -8,8 +8,11 @@ from typing import Any, Literal
 from perdure.agent import blocking, compacting, inputs
 from perdure.agent.history import Message, find_thread, read_history
 from perdure.agent.reply import Pending, as_pending
+from perdure.components import titles
+from perdure.components.feedback import MAX_COMMENT_CHARS, FeedbackGiven, Rating
 from perdure.core import events as ev
 from perdure.core.log import LogInfo
+from perdure.core.text import clean
 from perdure.errors import InputError
 from perdure.runtime import answers, branches, cancelling
 from perdure.store.contract import Store
@@ -35,6 +38,9 @@ class StoredThread:
         self.answer_sync = blocking.wrap(self.answer)
         self.deny_sync = blocking.wrap(self.deny)
         self.cancel_sync = blocking.wrap(self.cancel)
+        self.feedback_sync = blocking.wrap(self.feedback)
+        self.title_sync = blocking.wrap(self.title)
+        self.rename_sync = blocking.wrap(self.rename)
         self.unpin_sync = blocking.wrap(self.unpin)
 
     def __repr__(self) -> str:
@@ -91,6 +97,26 @@ class StoredThread:
         """Let a message that was sent with `pin=True` be compacted like any other."""
         async with self._found() as (store, log):
             await compacting.unpin(store, log, message_id)
+
+    async def feedback(self, message_id: str, rating: Rating | None, comment: str = "") -> None:
+        """Rate the answer to a message "up" or "down". None takes an earlier rating back."""
+        if rating not in ("up", "down", None):
+            raise InputError(f'A rating is "up", "down" or None, not {rating!r}.')
+        if not isinstance(comment, str) or len(comment) > MAX_COMMENT_CHARS:
+            raise InputError(f"A comment is text of up to {MAX_COMMENT_CHARS:,} characters.")
+        async with self._found() as (store, log):
+            sent = inputs.checked_id(message_id, "message_id")
+            turn = (await branches.find_message(store, log, sent)).seq
+            await store.append(log.id, [FeedbackGiven(turn, rating, clean(comment))])
+
+    async def title(self) -> str:
+        """The one that `rename` or `Titles()` gave it, or else the start of its first message."""
+        async with self._found() as (store, log):
+            return await titles.read_title(store, log.id)
+
+    async def rename(self, title: str) -> None:
+        async with self._found() as (store, log):
+            await titles.rename(store, log.id, inputs.checked_text(title))
 
     async def _fork(self, at: str | int | None, thread: str | None, model: str) -> str:
         name = inputs.new_thread_id() if thread is None else inputs.checked_id(thread, "thread")

@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import secrets
 from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
@@ -9,15 +10,20 @@ from typing import Any
 
 from perdure.agent import inputs
 from perdure.agent.history import moment
-from perdure.agent.inputs import checked_user
+from perdure.agent.scope import Scoped
 from perdure.components.results import Querier
 from perdure.components.stories import library
 from perdure.components.stories.component import note_of
-from perdure.components.stories.library import Author, Edit, StoryPublished, StoryViewed
+from perdure.components.stories.library import (
+    Author,
+    Edit,
+    StoryPublished,
+    StoryShared,
+    StoryViewed,
+)
 from perdure.components.stories.page import render
 from perdure.core.log import THREAD, HeadMoved
-from perdure.errors import InputError, NotFound
-from perdure.store.contract import Store
+from perdure.errors import Conflict, InputError, NotFound
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,15 +37,14 @@ class Story:
     at: datetime
     published: bool
     view: Any
+    link: str | None  # set while it is shared
 
 
-class UserStories:
+class UserStories(Scoped):
     """The methods of an open store that deal with stories. The latest version is the draft."""
 
-    _store: Store
-
     async def stories(self, *, user: str | None = None) -> list[Story]:
-        found = await library.read_library(self._store, checked_user(user))
+        found = await library.read_library(self._store, self._owner(user))
         return [_seen(story, None) for _, story in sorted(found.stories.items())]
 
     async def story(
@@ -69,7 +74,7 @@ class UserStories:
             return text
 
         written = await library.write(
-            self._store, checked_user(user), Edit(name, version or 0, "user"), make
+            self._store, self._owner(user), Edit(name, version or 0, "user"), make
         )
         return await self.story(name, version=written.number, user=user)
 
@@ -84,7 +89,7 @@ class UserStories:
         """Run the queries of its tables and charts again, on an `SQL` component."""
         if not isinstance(sql, Querier):
             raise InputError("refresh_story takes the agent's SQL component, to run queries on.")
-        owner, draft = checked_user(user), (await self._story(name, user)).draft
+        owner, draft = self._owner(user), (await self._story(name, user)).draft
         make = partial(library.refreshed, self._store, owner, sql, sources=())
         written = await library.write(self._store, owner, Edit(name, draft.number, "user"), make)
         return await self.story(name, version=written.number, user=user)
@@ -97,6 +102,22 @@ class UserStories:
         event = StoryPublished(chosen.number, chosen.name, sources=(chosen.source,))
         await self._store.append(chosen.source.log, [event])
         return await self.story(name, version=chosen.number, user=user)
+
+    async def share_story(
+        self, name: str, shared: bool = True, *, user: str | None = None
+    ) -> Story:
+        """Let a server's users who have its `link` read the version that was published last."""
+        story = await self._story(name, user)
+        if shared and not story.link:
+            published = await self.story(name, published=True, user=user)
+            source = story.version(published.version).source
+            event = StoryShared(published.name, secrets.token_urlsafe(16), sources=(source,))
+            await self._store.append(source.log, [event])
+        elif story.shared_at and story.link and not shared:
+            # It derives from the sharing alone, so no erasure takes it and leaves that standing.
+            event = StoryShared(story.draft.name, sources=(story.shared_at,))
+            await self._store.append(story.shared_at.log, [event])
+        return await self.story(name, user=user)
 
     async def set_story_view(self, name: str, view: Any, *, user: str | None = None) -> None:
         """Keep JSON, such as sort orders, that makes no version and that the model never sees."""
@@ -120,7 +141,7 @@ class UserStories:
     ) -> str:
         """One page that needs no other file, with the query behind each result."""
         chosen = (await self._story(name, user)).version(version)
-        return await render(self._store, checked_user(user), chosen)
+        return await render(self._store, self._owner(user), chosen)
 
     async def thread_from_story(
         self, name: str, *, thread: str | None = None, user: str | None = None
@@ -128,19 +149,18 @@ class UserStories:
         """Start a thread that has the story in view, and return its id."""
         draft = (await self._story(name, user)).draft
         id = inputs.new_thread_id() if thread is None else inputs.checked_id(thread, "thread")
-        log = await self._store.open_log(THREAD, checked_user(user), id)
+        log = await self._store.open_log(THREAD, self._owner(user), id)
         try:
             await self._store.append(log.id, [note_of(draft)], expected_head=0)
         except HeadMoved:
-            raise InputError(f"There is a thread {id!r} already. Choose another id.") from None
+            raise Conflict(f"There is a thread {id!r} already. Choose another id.") from None
         return id
 
     async def _story(self, name: str, user: str | None) -> library.Story:
-        return (await library.read_library(self._store, checked_user(user))).find(name)
+        return (await library.read_library(self._store, self._owner(user))).find(name)
 
 
 def _seen(story: library.Story, number: int | None) -> Story:
     name, number, text, by, at_ms, _ = story.version(number)
-    return Story(
-        name, number, text, by, moment(at_ms), number in story.published, json.loads(story.view)
-    )
+    state = (number in story.published, json.loads(story.view), story.link or None)
+    return Story(name, number, text, by, moment(at_ms), *state)

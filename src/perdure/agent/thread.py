@@ -86,6 +86,14 @@ class Thread(StoredThread, Generic[T]):
         All that followed is superseded, and an unfinished turn is cancelled. The message keeps its
         attachments and context. Sending `new_id` again continues or returns the new turn.
         """
+        async with self._opening():
+            new = await self._rewind(message_id, text, new_id, model)
+            return await self._agent._await_turn(self.id, self.user, new)
+
+    async def _rewind(
+        self, message_id: str, text: str, new_id: str | None, model: str | Model | None
+    ) -> ev.MessageReceived:
+        """Store an edit, and return its message."""
         new = inputs.checked_message(text, new_id, None, has_files=False)
         async with self._own() as (engine, log):
             old = await branches.find_message(
@@ -100,7 +108,7 @@ class Thread(StoredThread, Generic[T]):
             carried = (Source(old.seq, old.seq),) * bool(new.files or new.context != "null")
             new = replace(new, model=await _picked(engine, model) or new.model, sources=carried)
             await branches.rewind(engine.store, log, old, new)
-            return await self._agent._await_turn(self.id, self.user, new)
+            return new
 
     @contextlib.asynccontextmanager
     async def _store(self) -> AsyncIterator[Store]:

@@ -30,6 +30,7 @@ _MODULES = {
     "files": "project",
     "stories": "stories",
     **dict.fromkeys(("sql", "result", "sync"), "sql"),
+    **dict.fromkeys(("serve", "token"), "serve"),
     "models": "models",
     "verify": "verify",
 }

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 import click
 import msgspec
 
+from perdure.core import text as texts
 from perdure.errors import PerdureError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -20,8 +21,7 @@ def printable(text: str) -> str:
 
 
 def one_line(text: str, width: int = 100) -> str:
-    line = " ".join(text[: 20 * width].split())
-    return printable(line if len(line) <= width else f"{line[: width - 3]}...")
+    return printable(texts.one_line(text, width))
 
 
 def command_line(command: str, thread: str, user: str | None) -> str:

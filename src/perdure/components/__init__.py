@@ -12,6 +12,7 @@ from perdure.components.skills.component import Skills
 from perdure.components.sql.component import SQL
 from perdure.components.stories.component import Stories
 from perdure.components.suggestions import Suggestions
+from perdure.components.titles import Titles
 
 __all__ = [
     "MCP",
@@ -26,4 +27,5 @@ __all__ = [
     "Skills",
     "Stories",
     "Suggestions",
+    "Titles",
 ]

@@ -18,8 +18,7 @@ from perdure.runtime.workers import in_thread
 
 RESULTS = "results"  # the kind of log
 RESULT_ID = re.compile(r"r[1-9][0-9]{0,8}")
-
-_CITED = re.compile(r"\[\s*(r[0-9]+(?:\s*[,;]\s*r[0-9]+)*)\s*\]", re.IGNORECASE)
+CITED = re.compile(r"\[\s*(r[0-9]+(?:\s*[,;]\s*r[0-9]+)*)\s*\]", re.IGNORECASE)
 _CODE = re.compile(r"```.*?```", re.DOTALL)
 
 
@@ -103,10 +102,14 @@ async def result_rows(
 
 
 async def citations(logs: Logs, owner: str, answer: str) -> tuple[Citation, ...]:
-    """In the order of their first use. One pair of brackets may hold several."""
-    ids = re.findall(r"r[0-9]+", " ".join(_CITED.findall(_CODE.sub("", answer))).lower())
+    """In the order of their first use."""
+    ids = cited_ids(_CODE.sub("", answer))
     found = {id: await find_result(logs, owner, id) for id in dict.fromkeys(ids)}
     return tuple(Citation(id, bool(r), r.sql if r else None) for id, r in found.items())
+
+
+def cited_ids(text: str) -> list[str]:
+    return re.findall(r"r[0-9]+", " ".join(CITED.findall(text)).lower())
 
 
 def _result(log: str, record: Record) -> Result | None:

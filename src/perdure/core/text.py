@@ -90,6 +90,11 @@ def clip(text: str, limit: int, *, length: int = 0, hint: str = "") -> str:
     return text[: room - tail] + gap + text[len(text) - tail :] if room else gap.strip()
 
 
+def one_line(text: str, width: int = 100) -> str:
+    line = " ".join(text[: 20 * width].split())
+    return line if len(line) <= width else f"{line[: width - 3]}..."
+
+
 def excerpt(text: str, query: str, limit: int) -> tuple[int, str]:
     """Up to `limit` characters around the most telling part of the query, and where they start."""
     words = sorted(re.findall(r"\w+", query)[:50], key=lambda word: (word.isalpha(), -len(word)))

@@ -32,6 +32,11 @@ class Policy:
     def allows(self, model: str | Model) -> bool:
         return not self._refusal(as_models(model)[0])
 
+    def _named(self) -> list[str]:
+        """The allowed models that are spelled out, and not only matched by a pattern."""
+        names = (name for _, rule in self._rules for name in rule if not set("*?[") & set(name))
+        return [n for n in names if all(any(fnmatchcase(n, p) for p in r) for _, r in self._rules)]
+
     def _refusal(self, model: Model) -> str:
         for owner, patterns in self._rules:
             if not any(fnmatchcase(model.label, pattern) for pattern in patterns):

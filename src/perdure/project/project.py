@@ -30,7 +30,7 @@ from perdure.store.location import (
 
 ROLES = ("main", "side", "summary", "extraction", "review")
 _TABLES = ("memory", "compaction", "files", "skills", "stories", "suggestions", "explore", "budget")
-_KNOWN = ("name", "tools", "prompt", "models", "limits", "mcp", "sql", *_TABLES)
+_KNOWN = ("name", "tools", "prompt", "models", "limits", "mcp", "sql", "titles", "server", *_TABLES)
 _SQL = ("postgres", "read", "uploads", "timeout_s", "memory_mb", "max_rows")
 
 _from_files: dict[str, tuple[Path, str]] = {}  # the variables that a project's .env has set
@@ -177,6 +177,10 @@ class Project:
             yield found.build(parts.Stories, "enabled")
         if found := self._on("suggestions"):
             yield found.build(parts.Suggestions, "enabled")
+        if found := self._on("titles"):
+            if "model" in found:
+                raise found.error("set its model as side under [models]")
+            yield found.build(parts.Titles, "enabled", model=self._own("side") or None)
         if found := self._on("explore"):
             found.only(["enabled"])
             yield parts.Delegate.explore()

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from perdure.core import events as ev
 from perdure.core.log import HeadMoved, LogInfo
-from perdure.errors import InputError, NotFound
+from perdure.errors import Conflict, InputError, NotFound
 from perdure.runtime.folds import read_thread
 from perdure.store.contract import Standing, Store, now_ms
 
@@ -47,7 +47,7 @@ def _require_same(first: object, given: ev.Answered) -> None:
         if first.verdict == "expired":
             raise InputError(f"{given.ask!r} has expired. The model was told that it did not run.")
         if replace(first, by=given.by, decided_ms=given.decided_ms) != given:
-            raise InputError(
+            raise Conflict(
                 f"{given.ask!r} was already answered differently ({first.verdict}), and the first "
                 "answer stands."
             )

@@ -11,7 +11,7 @@ from perdure.core.event import Event, Record, Source
 from perdure.core.log import HeadMoved, KeyTaken, LogInfo
 from perdure.core.request import Entry
 from perdure.core.thread import Thread
-from perdure.errors import InputError, NotFound
+from perdure.errors import Conflict, InputError, NotFound
 from perdure.runtime.cancelling import cancel
 from perdure.runtime.folds import read_thread
 from perdure.store.contract import Standing, Store, now_ms
@@ -37,7 +37,7 @@ async def fork(store: Store, log: LogInfo, at: str | int | None, name: str, mode
     try:
         return await store.copy_log(log, thread.head, name, [*closing, ev.Forked(model)])
     except KeyTaken:
-        raise InputError(f"There is a thread {name!r} already. Give the fork another id.") from None
+        raise Conflict(f"There is a thread {name!r} already. Give the fork another id.") from None
 
 
 def _is_past(thread: Thread, record: Record, seq: int, *, whole_turn: bool) -> bool:
@@ -67,7 +67,7 @@ async def rewind(store: Store, log: LogInfo, old: Record, new: ev.MessageReceive
     while not await store.find(log.id, new.key()):
         now = await read_thread(store, log.id)
         if now.is_superseded(old.seq):
-            raise InputError("That message is already superseded. Edit the one that replaced it.")
+            raise Conflict("That message is already superseded. Edit the one that replaced it.")
         if now.unfinished():
             await cancel(store, log)
             continue

@@ -19,6 +19,7 @@ from perdure.core.log import LogInfo
 from perdure.core.mount import Mount
 from perdure.errors import NotFound, PerdureError
 from perdure.models import lock
+from perdure.models.draft import Draft
 from perdure.models.policy import Policy
 from perdure.models.pool import Pool
 from perdure.runtime.caller import Caller
@@ -104,6 +105,7 @@ class Engine:
         self._scan: asyncio.Task[None] | None = None
         self._shared: dict[object, Any] = {}
         self._paused: dict[str, int] = {}
+        self._onlookers: dict[str, set[asyncio.Event]] = {}
 
     @property
     def serving(self) -> bool:
@@ -143,7 +145,7 @@ class Engine:
 
     @contextlib.contextmanager
     def seat(self, log: LogInfo) -> Iterator[Seat]:
-        seat = self._seats.get(log.id) or self._seats.setdefault(log.id, Seat(log))
+        seat = self._seats.get(log.id) or self._seats.setdefault(log.id, Seat(log, self._drafted))
         seat.serving = self.serving
         seat.users += 1
         try:
@@ -152,6 +154,27 @@ class Engine:
             seat.users -= 1
             if not seat.users:
                 del self._seats[log.id]
+
+    @contextlib.contextmanager
+    def looking_on(self, log: str, drafted: asyncio.Event) -> Iterator[None]:
+        """Have an event set as a thread's reply grows. That has no bearing on how it runs."""
+        self._onlookers.setdefault(log, set()).add(drafted)
+        try:
+            yield
+        finally:
+            self._onlookers[log].discard(drafted)
+            if not self._onlookers[log]:
+                del self._onlookers[log]
+
+    def draft(self, log: str, head: int) -> Draft | None:
+        """The reply that is being written here, if the log stands at `head`."""
+        runner = seat.runner if (seat := self._seats.get(log)) else None
+        flight = runner.writing if runner and runner.committed == head else None
+        return flight.draft if flight else None
+
+    def _drafted(self, log: str) -> None:
+        for drafted in self._onlookers.get(log, ()):
+            drafted.set()
 
     async def start(self, seat: Seat) -> None:
         """Run the thread here, unless a live runner elsewhere has it."""

@@ -148,6 +148,12 @@ class Runner:
         return self._fold.thread
 
     @property
+    def writing(self) -> Flight | None:
+        """The conversation's request, while it has no recorded outcome."""
+        job = self._jobs.get(machine.attempt_key(""))
+        return job.flight if job else None
+
+    @property
     def parked(self) -> bool:
         return bool(self.committed) and self.thread.status == "waiting"
 

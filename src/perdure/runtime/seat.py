@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 
@@ -25,8 +25,9 @@ class Waiter:
 
 
 class Seat:
-    def __init__(self, log: LogInfo) -> None:
+    def __init__(self, log: LogInfo, on_draft: Callable[[str], None]) -> None:
         self.log = log
+        self._on_draft = on_draft
         self.runner: Runner | None = None
         self.task: asyncio.Task[None] | None = None
         self.waiters: list[Waiter] = []
@@ -75,6 +76,7 @@ class Seat:
 
     def drafted(self) -> None:
         self.committed(())
+        self._on_draft(self.log.id)
 
     def runner_left(self, error: BaseException | None) -> None:
         self.runner = self.task = None

@@ -14,7 +14,7 @@ from perdure.core.event import Event, Record
 from perdure.core.log import KeyTaken, LogInfo
 from perdure.core.thread import Thread
 from perdure.core.usage import Usage
-from perdure.errors import InputError
+from perdure.errors import Conflict, InputError
 from perdure.runtime.engine import POLL_S, Engine
 from perdure.runtime.folds import read_thread
 from perdure.runtime.seat import Seat, Waiter
@@ -125,7 +125,7 @@ async def _resent(store: Store, log: LogInfo, message: ev.MessageReceived) -> Ti
     if record is None or not isinstance(first := record.event, ev.MessageReceived):
         return None
     if _content(first) != _content(message):
-        raise InputError(
+        raise Conflict(
             f"The message_id {message.id!r} was already used in thread {log.name!r} with a "
             "different text, context or attachments. Give each new message an id of its own."
         )

@@ -98,6 +98,12 @@ class Store(Logs, ABC):
         """The catalogue, most recently written first."""
 
     @abstractmethod
+    async def page_logs(
+        self, kind: str, owner: str, after: tuple[int, str] | None, limit: int
+    ) -> list[LogInfo]:
+        """Those that have events and no parent, by falling (updated_ms, id), from past `after`."""
+
+    @abstractmethod
     async def owed(
         self, agent: str | None, by_ms: int, *, owner: str | None = None
     ) -> list[LogInfo]:

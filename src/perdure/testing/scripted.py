@@ -18,7 +18,11 @@ from perdure.models.failures import classify
 from perdure.models.model import Model, Terms
 from perdure.models.pool import Pool
 
-_SIDE_ANSWERS = {"summary": "Goal: (a scripted summary)", "extraction": '{"memories": []}'}
+_SIDE_ANSWERS = {
+    "summary": "Goal: (a scripted summary)",
+    "extraction": '{"memories": []}',
+    "title": "A scripted title",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +57,7 @@ class Fail:
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    """A request in Chat Completions form. `purpose` is "summary", "extraction" or empty."""
+    """A request in Chat Completions form. `purpose` is empty, or that of a side call."""
 
     body: dict[str, Any]
     purpose: str

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, NamedTuple
 import msgspec
 from msgspec import Meta, Struct
 
-from perdure.components.results import Result, find_result
+from perdure.components.results import Result, cited_ids, find_result
 from perdure.core.log import Logs
 from perdure.errors import InputError
 
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
 
 MAX_CHART_ROWS = 5000
 MAX_RESULTS = 200
-CITATION = re.compile(r"\[(r\d{1,9})\]")
 
 _NUMERIC = re.compile(r"U?(TINY|SMALL|BIG|HUGE)?INT(EGER)?$|FLOAT|DOUBLE|REAL|DECIMAL")
 
@@ -75,7 +74,7 @@ def blocks(text: str) -> Iterator[Block]:
 def cited(text: str) -> list[str]:
     """Outside code, where [r1] may be anything."""
     inline = (part for token in markdown().parse(text) for part in token.children or ())
-    return [id for part in inline if part.type == "text" for id in CITATION.findall(part.content)]
+    return [id for part in inline if part.type == "text" for id in cited_ids(part.content)]
 
 
 def is_numeric(kind: str) -> bool:
@@ -96,11 +95,11 @@ async def bound_results(logs: Logs, owner: str, text: str) -> dict[str, Result]:
             )
         results[id] = result
     for spec in specs:
-        _check(spec, results[spec.result])
+        check_block(spec, results[spec.result])
     return results
 
 
-def _check(spec: Table | Chart, result: Result) -> None:
+def check_block(spec: Table | Chart, result: Result) -> None:
     kinds = dict(result.columns)
     named = spec.columns if isinstance(spec, Table) else (spec.x, spec.y, spec.color or spec.x)
     if missing := [name for name in named if name not in kinds]:

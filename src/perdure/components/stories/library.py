@@ -45,6 +45,14 @@ class StoryPublished(Event, frozen=True):
     name: Content[str] = ""
 
 
+@stored("StoryShared")
+class StoryShared(Event, frozen=True):
+    """Whoever has `link` may read the version published last. With none, nobody may."""
+
+    name: Content[str] = ""
+    link: Content[str] = ""
+
+
 @stored("StoryViewed")
 class StoryViewed(Event, frozen=True):
     """How a reader has the story on their screen, as JSON. It never enters a prompt."""
@@ -72,6 +80,8 @@ class Story:
     versions: dict[int, Version] = field(default_factory=dict)  # the last is the draft
     published: list[int] = field(default_factory=list)
     view: str = "null"
+    link: str = ""
+    shared_at: Source | None = None
 
     @property
     def draft(self) -> Version:
@@ -118,6 +128,8 @@ async def read_library(logs: Logs, owner: str) -> Library:
             library.stories[event.name].published.append(event.number)
         elif isinstance(event, StoryViewed) and event.name in library.stories:
             library.stories[event.name].view = event.state
+        elif isinstance(event, StoryShared) and (story := library.stories.get(event.name)):
+            story.link, story.shared_at = event.link, source
     return library
 
 

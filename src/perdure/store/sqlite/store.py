@@ -103,6 +103,15 @@ class SqliteStore(Store):
         order = "ORDER BY updated_ms DESC, number DESC LIMIT ?"
         return await self._query(where + order, *given.values(), -1 if limit is None else limit)
 
+    async def page_logs(
+        self, kind: str, owner: str, after: tuple[int, str] | None, limit: int
+    ) -> list[LogInfo]:
+        clause = (
+            "AND kind = ? AND owner = ? AND head AND parent = '' AND (updated_ms, id) < (?, ?) "
+            "ORDER BY updated_ms DESC, id DESC LIMIT ?"
+        )
+        return await self._query(clause, kind, owner, *(after or (2**62, "")), limit)
+
     async def busy_logs(self, kind: str, owner: str | None) -> list[LogInfo]:
         clause = "AND owner = ?2 " * bool(owner) + "AND status != 'idle' AND kind = ?1"
         return await self._query(clause, *filter(None, (kind, owner)))

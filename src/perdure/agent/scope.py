@@ -1,0 +1,20 @@
+"""Whose data an open store's methods act on."""
+
+from perdure.agent.inputs import checked_user
+from perdure.errors import NotFound
+from perdure.store.contract import Store
+
+
+class Scoped:
+    """With `only`, every method acts on that user's data, and none can reach another's."""
+
+    def __init__(self, store: Store, only: str | None = None) -> None:
+        self._store = store
+        self._only = only
+
+    def _owner(self, user: str | None) -> str:
+        if self._only is None:
+            return checked_user(user)
+        if user not in (None, self._only):
+            raise NotFound(f"Only the data of user {self._only!r} can be reached here.")
+        return self._only

@@ -1,0 +1,155 @@
+"""`perdure serve` and `perdure token`."""
+
+import asyncio
+import ipaddress
+import logging
+import os
+import signal
+from typing import Any, TextIO
+
+import click
+
+from perdure import server
+from perdure.agent.agent import Agent
+from perdure.agent.inputs import checked_id, checked_user
+from perdure.cli.options import (
+    agent_options,
+    json_option,
+    opened,
+    rows_of,
+    store_option,
+    user_option,
+)
+from perdure.cli.output import local_time, note, print_json, print_table
+from perdure.cli.signals import handling, run_command
+from perdure.project.settings import Table
+from perdure.server import tokens
+from perdure.server.limits import ServerLimits
+from perdure.server.tokens import Identity
+from perdure.store.location import PROJECT_FILE, project_root
+
+MAX_DAYS = 36_500
+
+
+@click.command()
+@click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
+@click.option("--port", default=8000, show_default=True, type=click.IntRange(0, 65535))
+@click.option("--allow-host", "names", metavar="NAME", multiple=True, help="A name to answer to.")
+@click.option("--no-link", is_flag=True, help="Print no sign-in link, so that only tokens work.")
+@user_option
+@agent_options
+def serve(
+    agent: Agent[Any],
+    out: TextIO,
+    host: str,
+    port: int,
+    names: tuple[str, ...],
+    no_link: bool,
+    user: str | None,
+) -> None:
+    """Serve the web app and the HTTP API. The printed link signs --user in, as an operator."""
+    app = server.App(agent, hosts=("localhost", host, *names), limits=_limits())
+    from perdure.server import serving
+
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    running = serving.Server(app)
+
+    def ready() -> None:
+        address, taken = listener.getsockname()[:2]
+        bound = ipaddress.ip_address(address)
+        shown = "localhost" if bound.is_unspecified else f"[{host}]" if ":" in host else host
+        url = f"http://{shown}:{taken}"
+        print(f"Serving at {url}", file=out, flush=True)
+        if not no_link:
+            code = app._sign_in_code(Identity(checked_user(user), operator=True))
+            print(f"Sign in at {url}/sign-in?code={code}", file=out, flush=True)
+        if not bound.is_loopback:
+            note(
+                "Other machines can reach this server. Put a proxy that speaks TLS in front of it."
+            )
+
+    def stop(number: int) -> None:
+        if running.should_exit:
+            os._exit(128 + number)
+        note("Stopping. Unfinished turns go on at the next start.")
+        running.drain()
+
+    async def run() -> None:
+        with handling((signal.SIGINT, signal.SIGTERM), stop):
+            await running.run_on(listener, ready)
+
+    with serving.listen(host, port) as listener:
+        asyncio.run(run())
+
+
+@click.group()
+def token() -> None:
+    """Create, list and revoke the tokens that a server accepts."""
+
+
+@token.command()
+@click.option("--operator", is_flag=True, help="It may also decide what waits for an operator.")
+@click.option("--label", default="", help="What it is for.")
+@click.option("--days", type=click.IntRange(1, MAX_DAYS), help="Let it expire. Default: never.")
+@store_option
+@user_option
+@json_option
+def create(
+    operator: bool, label: str, days: int | None, store: str | None, user: str | None, as_json: bool
+) -> None:
+    """Print a new token. Only its hash is stored, so it cannot be shown again."""
+    who, named = Identity(checked_user(user), operator), label and checked_id(label, "A label")
+
+    async def issue() -> str:
+        async with opened(store, create=True) as source:
+            return await tokens.issue(source, who, label=named, days=days or 0)
+
+    made = run_command(issue())
+    print_json({"token": made, "user": who.user}) if as_json else print(made)
+
+
+@token.command("list")
+@store_option
+@user_option
+@json_option
+def list_(store: str | None, user: str | None, as_json: bool) -> None:
+    """List the tokens in force, of --user or else of everyone."""
+    found = run_command(rows_of(store, lambda source: tokens.listed(source, user)))
+    if as_json:
+        for info in found:
+            print_json(info)
+        return
+    print_table(
+        ("ID", "USER", "ROLE", "CREATED", "EXPIRES", "LABEL"),
+        (
+            (
+                *(t.id, t.user, "operator" if t.operator else "user", local_time(t.created)),
+                *(local_time(t.expires) if t.expires else "never", t.label),
+            )
+            for t in found
+        ),
+    )
+
+
+@token.command()
+@click.argument("id", required=False)
+@store_option
+@user_option
+def revoke(id: str | None, store: str | None, user: str | None) -> None:
+    """Revoke a token, given by its ID or whole, or all of --user's."""
+    if (id is None) == (user is None):
+        raise click.UsageError("Give either an ID or --user.")
+
+    async def end() -> int:
+        async with opened(store) as source:
+            ids = [id.strip()] if id else [info.id for info in await tokens.listed(source, user)]
+            for one in ids:
+                await tokens.revoke(source, one)
+            return len(ids)
+
+    note(f"Revoked: {run_command(end())}")
+
+
+def _limits() -> ServerLimits | None:
+    root = project_root()
+    return Table.read(root / PROJECT_FILE).table("server").build(ServerLimits) if root else None

@@ -1,0 +1,110 @@
+"""A thread's title: its user's, or else a model's, or else the start of its first message."""
+
+import contextlib
+from collections.abc import Sequence
+from functools import partial
+from itertools import count
+from typing import cast
+
+from msgspec import Struct
+
+from perdure.core import events as ev
+from perdure.core.component import Component, Effect, Moment, Runtime
+from perdure.core.event import Content, Event, Record, Source, stored
+from perdure.core.log import KeyTaken, Logs
+from perdure.core.request import Prompt
+from perdure.core.text import clip, one_line
+from perdure.core.thread import Thread
+from perdure.models.model import Models, as_models
+
+MAX_CHARS = 80
+READ_CHARS = 1000
+OPENING_EVENTS = 4
+PROMPT = (
+    "Write a title of two to six words for a conversation that begins with the user's message. "
+    "Use the message's language. Answer with the title alone."
+)
+
+_shortened = partial(one_line, width=MAX_CHARS)
+
+
+@stored("Titled", ignorable=True)
+class Titled(Event, frozen=True):
+    """`number` counts the user's own titles from 1. The model's is 0."""
+
+    number: int = 0
+    title: Content[str] = ""
+
+    def key(self) -> str:
+        return f"title:{self.number}"
+
+
+class _State(Struct):
+    message: int = 0  # the first whose turn was completed
+    done: bool = False
+
+
+class Titles(Component[_State]):
+    """Has a model give each thread a title, once its first answer is out."""
+
+    name = "titles"
+    State = _State
+
+    def __init__(self, *, model: Models | None = None, prompt: str = PROMPT) -> None:
+        self.models = as_models(model) if model else ()
+        self._prompt = prompt
+
+    def fold(self, state: _State, record: Record, thread: Thread) -> None:
+        if type(event := record.event) is ev.TurnEnded and event.status == "completed":
+            state.message = state.message or event.turn
+        elif type(event) is Titled:
+            state.done = True
+
+    def follow_up(self, state: _State, moment: Moment) -> Sequence[Effect]:
+        owed = state.message and not state.done
+        return [Effect(self.name, partial(self._write, state.message))] if owed else ()
+
+    async def _write(self, seq: int, runtime: Runtime) -> list[Titled]:
+        (record,) = await runtime.logs.read(runtime.log.id, seq - 1, limit=1)
+        models, sources = runtime.models(self.name), (Source(seq, seq),)
+        text = clip(_said(record), READ_CHARS)
+        prompt = Prompt(self._prompt, text, models[0].reserve)
+        opened = ev.SideCallOpened(self.name, "title", True, prompt, sources=sources)
+        reply = await runtime.call_model(opened, models)
+        written = reply.text.strip() if isinstance(reply, ev.ModelReplied) else ""
+        return [Titled(0, _shortened(written.partition("\n")[0].strip("\"'#*. ")), sources=sources)]
+
+
+async def read_title(logs: Logs, log: str) -> str:
+    own, _ = await _latest(logs, log)
+    if not own and (written := await logs.find(log, Titled().key())):
+        own = cast(Titled, written.event).title
+    if own:
+        return own
+    opening = await logs.read(log, limit=OPENING_EVENTS)
+    return _shortened(next(filter(None, map(_said, opening)), ""))
+
+
+async def rename(logs: Logs, log: str, title: str) -> None:
+    while True:
+        with contextlib.suppress(KeyTaken):
+            await logs.append(log, [Titled((await _latest(logs, log))[1] + 1, _shortened(title))])
+            return
+
+
+async def _latest(logs: Logs, log: str) -> tuple[str, int]:
+    title = ""
+    for number in count():
+        if (found := await logs.find(log, Titled(number + 1).key())) is None:
+            break
+        title = cast(Titled, found.event).title
+    return title, number
+
+
+def _said(record: Record) -> str:
+    event = record.event
+    if isinstance(event, ev.MessageReceived) or (
+        isinstance(event, ev.MessageImported) and event.role == "user"
+    ):
+        return event.text or ", ".join(file.name for file in event.files)
+    return ""

@@ -1,0 +1,24 @@
+"""The HTTP API and the web app: `App(agent)` is an ASGI application. Needs the extra `server`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from perdure.errors import ConfigError
+
+if TYPE_CHECKING:
+    from perdure.server.app import App as App
+    from perdure.server.limits import ServerLimits as ServerLimits
+    from perdure.server.tokens import Identity as Identity
+
+_HOMES = {"App": "app", "Identity": "tokens", "ServerLimits": "limits"}
+
+if not TYPE_CHECKING:
+    __all__ = sorted(_HOMES)
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'perdure.server' has no attribute {name!r}")
+        try:
+            return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        except ModuleNotFoundError as error:
+            raise ConfigError(f"This needs {error.name}: pip install 'perdure[server]'") from None

@@ -1,0 +1,165 @@
+"""Who may do what. Every request passes `admit`, and a handler gets only the `Visit` that it makes.
+
+A visit's store is confined to its user, so no route can name another's thread, memory or file. The
+two exceptions are methods here: what an operator decides, and a story that its owner has shared.
+`tests/server/test_access.py` walks every route as a stranger.
+"""
+
+import contextlib
+import hmac
+import inspect
+import ipaddress
+from typing import Any, Literal
+from urllib.parse import urlsplit
+
+from starlette.requests import Request
+
+from perdure.agent.access import AsyncStore
+from perdure.agent.history import find_thread
+from perdure.agent.inputs import checked_id
+from perdure.agent.reply import Pending
+from perdure.agent.stories import Story
+from perdure.agent.thread import Thread
+from perdure.components.stories.rendering import to_html
+from perdure.core.log import LogInfo
+from perdure.errors import InputError, NotFound
+from perdure.runtime.engine import Engine
+from perdure.server import tokens
+from perdure.server.problems import Refused
+from perdure.server.site import Site
+from perdure.server.tokens import Identity
+
+Level = Literal["anyone", "user", "operator"]
+
+SAFE_METHODS = ("GET", "HEAD")
+
+
+class Guest:
+    """A request from anyone."""
+
+    def __init__(self, site: Site, engine: Engine, request: Request) -> None:
+        self.site = site
+        self.engine = engine
+        self.request = request
+        self.base: str = request.scope.get("root_path", "").rstrip("/")
+
+    @property
+    def cookie(self) -> str:
+        """Its name. Browsers share cookies between a host's ports, and servers must not."""
+        return f"perdure-{urlsplit('//' + self.request.headers.get('host', '')).port or 0}"
+
+    async def identify(self) -> Identity | None:
+        if self.site.authenticate:
+            who = self.site.authenticate(self.request)
+            who = await who if inspect.isawaitable(who) else who
+            return Identity(who) if isinstance(who, str) else who
+        scheme, _, token = self.request.headers.get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer":
+            token = self.request.cookies.get(self.cookie, "")
+            if token and not (
+                self.request.method in SAFE_METHODS or "origin" in self.request.headers
+            ):
+                raise Refused(403, "A change made with a cookie must have an Origin header.")
+        issued = await tokens.check(self.engine.store, token.strip())
+        return Identity(issued.user, issued.operator) if issued else None
+
+
+class Visit(Guest):
+    """A request from a user who is signed in."""
+
+    def __init__(self, guest: Guest, identity: Identity) -> None:
+        super().__init__(guest.site, guest.engine, guest.request)
+        self.identity = identity
+        self.user = identity.user
+        self.own = AsyncStore(guest.engine.store, only=identity.user)
+
+    def thread(self, id: str) -> Thread[Any]:
+        return self.site.agent.thread(id, self.user)
+
+    async def log(self, id: str) -> LogInfo:
+        return await find_thread(self.engine.store, self.user, checked_id(id, "thread"))
+
+    async def wake(self, log: LogInfo) -> None:
+        """Start on work that has just become owed, which would otherwise wait for the next scan."""
+        if log.agent == self.site.agent.name and not log.parent:
+            with self.engine.seat(log) as seat:
+                await self.engine.start(seat)
+
+    async def for_operator(self) -> list[Pending]:
+        """What waits for an operator in other users' threads. They see nothing else of those."""
+        waiting = await AsyncStore(self.engine.store).pending(everyone=True)
+        return [p for p in waiting if self.identity.operator and p.operator and p.user != self.user]
+
+    async def as_operator(self, user: str, thread: str, id: str) -> tuple[Thread[Any], LogInfo]:
+        handle = self.site.agent.thread(thread, user)
+        with contextlib.suppress(NotFound):
+            theirs = self.identity.operator and user != self.user
+            if theirs and any(p.id == id and p.operator for p in await handle.pending()):
+                return handle, await find_thread(self.engine.store, user, thread)
+        raise NotFound("Nothing of another user's waits for an operator under that id.")
+
+    async def shared_story(self, owner: str, link: str) -> tuple[Story, str]:
+        """The version that was published last, and a page of it."""
+        with contextlib.suppress(InputError, NotFound):
+            theirs = AsyncStore(self.engine.store, only=checked_id(owner, "user"))
+            for draft in await theirs.stories():
+                if draft.link and hmac.compare_digest(draft.link.encode(), link.encode()):
+                    story = await theirs.story(draft.name, published=True)
+                    return story, await theirs.story_html(story.name, version=story.version)
+        raise NotFound("No story is shared under that link. Ask its author for a new one.")
+
+    async def html(self, markdown: str, *, figures: bool = True) -> str:
+        link = f"{self.base}/results/"
+        return await to_html(self.engine.store, self.user, markdown, link, figures=figures)
+
+
+async def admit(site: Site, request: Request, level: Level) -> Guest:
+    """A `Visit`, unless the route is for anyone."""
+    _check_origin(site, request.headers.get("origin"), check_host(site, request))
+    if (engine := site.engine()) is None:
+        raise Refused(
+            503,
+            "The agent is not running. A host application must hold `async with agent` open in "
+            "its lifespan.",
+        )
+    guest = Guest(site, engine, request)
+    if level == "anyone" and request.method in SAFE_METHODS and not request.url.query:
+        return guest
+    identity = None if level == "anyone" else await guest.identify()
+    address = request.client.host if request.client else ""
+    if wait_s := site.rates.wait_s(identity.user if identity else ("address", address)):
+        said = f"Too many requests. The limit is {site.limits.requests_per_s:g} a second."
+        raise Refused(429, said, {"retry-after": str(wait_s)})
+    if level == "anyone":
+        return guest
+    if identity is None:
+        said = (
+            "Sign in first."
+            if site.authenticate
+            else "Send a valid token, as Authorization: Bearer TOKEN."
+        )
+        raise Refused(401, said, {"www-authenticate": "Bearer"})
+    if level == "operator" and not identity.operator:
+        raise Refused(403, "This is for operators.")
+    return Visit(guest, identity)
+
+
+def check_host(site: Site, request: Request) -> str:
+    """A stranger can point a name of theirs at this server. An address cannot be so pointed."""
+    host = request.headers.get("host", "").lower()
+    try:
+        parts = urlsplit(f"//{host}")
+        name, _ = parts.hostname or "", parts.port
+        if site.hosts is not None and name not in site.hosts:
+            ipaddress.ip_address(name)
+    except ValueError:
+        said = f"This server does not answer to {host[:100]!r}. Start it with --allow-host NAME."
+        raise Refused(400, said) from None
+    return host
+
+
+def _check_origin(site: Site, origin: str | None, host: str) -> None:
+    # Either scheme, since a proxy in front may be the one that speaks TLS.
+    allowed = (f"http://{host}", f"https://{host}", *site.origins)
+    if origin is not None and origin.lower() not in allowed:
+        raise Refused(403, f"Pages of {origin[:100]!r} may not call this server.")

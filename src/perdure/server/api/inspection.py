@@ -1,0 +1,84 @@
+"""A thread's requests to models: what each cost, and why it was what it was."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from perdure.agent.history import moment
+from perdure.core import events as ev
+from perdure.core.usage import Usage
+from perdure.runtime.explain import Omission, Part
+from perdure.server.access import Visit
+from perdure.server.routing import PAGE_ITEMS, Cursor, Id, Limit, Number, Page, Routes, paged
+
+route = Routes("Inspection")
+
+
+class ModelRequest(Struct):
+    """`purpose` is empty for the conversation's own. `tokens` is the estimate made before it.
+
+    `compacted` says that history was cut since the conversation's last request.
+    """
+
+    number: int
+    seq: int
+    at: datetime
+    purpose: str
+    model: str
+    tokens: int
+    window: int | None
+    compacted: bool
+    outcome: Literal["replied", "failed", "interrupted"] | None = None
+    seconds: float | None = None
+    usage: Usage | None = None
+
+
+class Explained(Struct):
+    number: int
+    model: str
+    purpose: str
+    tokens: int
+    reported_tokens: int | None
+    parts: tuple[Part, ...]
+    left_out: tuple[Omission, ...]
+    cache: str
+    cache_broken_by: tuple[str, ...]
+
+
+@route("GET", "/api/threads/{id}/requests")
+async def list_requests(
+    visit: Visit, id: Id, limit: Limit = PAGE_ITEMS, cursor: Cursor = ""
+) -> Page[ModelRequest]:
+    """Each request with its time, tokens and cost, side calls included."""
+    return paged(await requests_of(visit, id), cursor, limit)
+
+
+@route("GET", "/api/threads/{id}/requests/{number}")
+async def explain_request(visit: Visit, id: Id, number: Number) -> Explained:
+    """Where each part of a request came from, and what was left out of it."""
+    found = await visit.own.explain(id, call=number)
+    return Explained(number, *(getattr(found, name) for name in Explained.__struct_fields__[1:]))
+
+
+async def requests_of(visit: Visit, id: str) -> list[ModelRequest]:
+    requests: dict[int, ModelRequest] = {}
+    purposes, compacted = {"": ""}, False
+    async for record in visit.engine.store.scan((await visit.log(id)).id):
+        at = moment(record.at_ms)
+        match event := record.event:
+            case ev.SideCallOpened():
+                purposes[event.call] = event.purpose
+            case ev.PrefixCut():
+                compacted = True
+            case ev.ModelCalled():
+                about = (purposes[event.call], event.model, event.tokens, event.window)
+                cut, compacted = compacted and not event.call, compacted and bool(event.call)
+                requests[event.ordinal] = ModelRequest(event.ordinal, record.seq, at, *about, cut)
+            case ev.ModelReplied() | ev.ModelFailed():
+                request = requests[event.ordinal]
+                request.outcome = "failed" if isinstance(event, ev.ModelFailed) else "replied"
+                request.seconds, request.usage = (at - request.at).total_seconds(), event.usage
+            case ev.ModelInterrupted():
+                requests[event.ordinal].outcome = "interrupted"
+    return list(requests.values())

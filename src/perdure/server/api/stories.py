@@ -1,0 +1,144 @@
+"""A user's stories, and those that others have shared."""
+
+from datetime import datetime
+from typing import Any
+
+from msgspec import Struct
+from starlette.responses import Response
+
+from perdure.agent.stories import Story
+from perdure.components.results import Querier
+from perdure.errors import ConfigError
+from perdure.server.access import Visit
+from perdure.server.api.threads import ThreadRow, row_of
+from perdure.server.responses import BYTES, download
+from perdure.server.routing import PAGE_ITEMS, Cursor, Id, Limit, Number, Page, Routes, paged
+
+route = Routes("Stories")
+
+
+class EditedStory(Struct, forbid_unknown_fields=True):
+    """`version` is the one that was edited. A new story has none."""
+
+    text: str
+    version: Number | None = None
+
+
+class StoryVersion(Struct, forbid_unknown_fields=True):
+    version: Number
+
+
+class Sharing(Struct, forbid_unknown_fields=True):
+    shared: bool
+
+
+class StoryView(Struct, forbid_unknown_fields=True):
+    view: Any
+
+
+class Diff(Struct):
+    diff: str
+
+
+class SharedStory(Struct):
+    user: str
+    name: str
+    version: int
+    at: datetime
+    text: str
+    html: str
+
+
+@route("GET", "/api/stories")
+async def list_stories(visit: Visit, limit: Limit = PAGE_ITEMS, cursor: Cursor = "") -> Page[Story]:
+    """The draft of each of the caller's stories."""
+    return paged(await visit.own.stories(), cursor, limit)
+
+
+@route("GET", "/api/stories/{name}")
+async def get_story(visit: Visit, name: Id, version: Number | None = None) -> Story:
+    """The draft, or that version."""
+    return await visit.own.story(name, version=version)
+
+
+@route("PUT", "/api/stories/{name}")
+async def write_story(visit: Visit, name: Id, body: EditedStory) -> Story:
+    """Add a version. An edit of any but the latest is a conflict."""
+    return await visit.own.write_story(name, body.text, version=body.version)
+
+
+@route("GET", "/api/stories/{name}/versions")
+async def list_story_versions(
+    visit: Visit, name: Id, limit: Limit = PAGE_ITEMS, cursor: Cursor = ""
+) -> Page[Story]:
+    """A story's versions, oldest first."""
+    return paged(await visit.own.story_versions(name), cursor, limit)
+
+
+@route("GET", "/api/stories/{name}/diff")
+async def diff_story(
+    visit: Visit, name: Id, old: Number | None = None, new: Number | None = None
+) -> Diff:
+    """A unified diff. By default, of the draft against the version before it."""
+    return Diff(await visit.own.diff_story(name, old, new))
+
+
+@route("POST", "/api/stories/{name}/restore")
+async def restore_story(visit: Visit, name: Id, body: StoryVersion) -> Story:
+    """Make an earlier version's text the draft."""
+    return await visit.own.restore_story(name, body.version)
+
+
+@route("POST", "/api/stories/{name}/refresh")
+async def refresh_story(visit: Visit, name: Id) -> Story:
+    """Run the queries of its tables and charts again, as a new version."""
+    await visit.own.story(name)
+    if (sql := querier(visit)) is None:
+        raise ConfigError("This agent has no SQL component to run the queries on.")
+    return await visit.own.refresh_story(name, sql)
+
+
+@route("POST", "/api/stories/{name}/publish")
+async def publish_story(visit: Visit, name: Id, body: StoryVersion) -> Story:
+    """Mark a version as the one for readers."""
+    return await visit.own.publish_story(name, version=body.version)
+
+
+@route("PUT", "/api/stories/{name}/sharing")
+async def share_story(visit: Visit, name: Id, body: Sharing) -> Story:
+    """Let signed-in users who have its `link` read the version published last, or stop that."""
+    return await visit.own.share_story(name, body.shared)
+
+
+@route("PUT", "/api/stories/{name}/view", status=204)
+async def set_story_view(visit: Visit, name: Id, body: StoryView) -> None:
+    """Keep JSON that makes no version, and that the model never sees."""
+    await visit.own.set_story_view(name, body.view)
+
+
+@route("POST", "/api/stories/{name}/thread", status=201)
+async def discuss_story(visit: Visit, name: Id) -> ThreadRow:
+    """Start a thread that has the story in view."""
+    id = await visit.own.thread_from_story(name)
+    await visit.thread(id).rename(f"About {(await visit.own.story(name)).name}")
+    return await row_of(visit, await visit.log(id))
+
+
+@route("GET", "/api/stories/{name}/export", gives=BYTES)
+async def export_story(visit: Visit, name: Id, version: Number | None = None) -> Response:
+    """One HTML file that needs no other."""
+    story = await visit.own.story(name, version=version)
+    page = await visit.own.story_html(name, version=story.version)
+    return download(f"{story.name}.html", page.encode())
+
+
+@route("GET", "/api/shared/{user}/{link}")
+async def get_shared_story(visit: Visit, user: Id, link: Id) -> SharedStory:
+    """A story that its author has shared."""
+    story, page = await visit.shared_story(user, link)
+    return SharedStory(user, story.name, story.version, story.at, story.text, page)
+
+
+def querier(visit: Visit) -> Querier | None:
+    parts = visit.site.agent._blueprint.mount.components
+    return next((part for part in parts if isinstance(part, Querier)), None)

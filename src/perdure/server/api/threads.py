@@ -1,0 +1,275 @@
+"""Threads: sending, following, controlling and reading them."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from datetime import datetime
+from typing import Annotated, cast
+
+import msgspec
+from msgspec import Meta, Struct
+from starlette.responses import Response
+
+from perdure.agent.history import Message, moment
+from perdure.agent.reply import Pending, Receipt
+from perdure.agent.search import Hit
+from perdure.agent.thread import require_agent
+from perdure.components.feedback import MAX_COMMENT_CHARS, Rating
+from perdure.components.titles import read_title
+from perdure.core import events as ev
+from perdure.core.log import THREAD, LogInfo
+from perdure.core.thread import Status
+from perdure.errors import NotFound
+from perdure.models.attachments import Attachment
+from perdure.runtime import turns
+from perdure.runtime.folds import read_thread
+from perdure.server import updates
+from perdure.server.access import Visit
+from perdure.server.following import Place, follow
+from perdure.server.problems import Refused
+from perdure.server.responses import BYTES, EVENTS, Stream, download, event
+from perdure.server.routing import PAGE_ITEMS, Cursor, Id, Limit, Number, Page, Routes, paged
+
+route = Routes("Threads")
+
+Query = Annotated[str, Meta(min_length=1, max_length=2000)]
+
+
+class ThreadRow(Struct):
+    """`status` is "running" while work is owed. `last_seq` is the position of its last event."""
+
+    id: str
+    title: str
+    agent: str
+    status: Status
+    created: datetime
+    updated: datetime
+    last_seq: int
+
+
+class ThreadDetail(ThreadRow):
+    pending: tuple[Pending, ...]
+
+
+class Upload(Struct, forbid_unknown_fields=True):
+    name: Id
+    data: bytes
+
+
+class NewMessage(Struct, forbid_unknown_fields=True):
+    """A `message_id` sent again is the same message. With `steer`, it joins a running turn."""
+
+    text: str
+    message_id: Id | None = None
+    model: Id | None = None
+    steer: bool = False
+    attachments: Annotated[list[Upload], Meta(max_length=100)] = []
+
+
+class EditedMessage(Struct, forbid_unknown_fields=True):
+    text: str
+    message_id: Id | None = None
+    model: Id | None = None
+
+
+class Feedback(Struct, forbid_unknown_fields=True):
+    """A rating of null takes an earlier one back."""
+
+    rating: Rating | None
+    comment: Annotated[str, Meta(max_length=MAX_COMMENT_CHARS)] = ""
+
+
+class Title(Struct, forbid_unknown_fields=True):
+    title: str
+
+
+class Cancel(Struct, forbid_unknown_fields=True):
+    """By default, the oldest turn that is unfinished."""
+
+    message_id: Id | None = None
+
+
+class Cancelled(Struct):
+    cancelled: bool
+
+
+class Fork(Struct, forbid_unknown_fields=True):
+    """`at` is a message's id, to copy up to the end of its turn, or a `seq`. `id` is the fork's."""
+
+    at: Id | Number | None = None
+    id: Id | None = None
+    model: Id | None = None
+
+
+class ModelRow(Struct):
+    id: str
+    default: bool
+
+
+@route("GET", "/api/threads")
+async def list_threads(visit: Visit, limit: Limit = 50, cursor: Cursor = "") -> Page[ThreadRow]:
+    """The caller's threads, the most recently active first. Children's are left out."""
+    at, _, id = cursor.partition("-")
+    if cursor and not (at.isdigit() and len(at) < 18):
+        raise Refused(422, "That cursor is not from this list. Pass the last page's `next`.")
+    after = (int(at), id) if cursor else None
+    logs = await visit.engine.store.page_logs(THREAD, visit.user, after, limit + 1)
+    logs, more = logs[:limit], logs[limit:]
+    rows = [await row_of(visit, log) for log in logs]
+    return Page(rows, f"{logs[-1].updated_ms}-{logs[-1].id}" if more else None)
+
+
+@route("GET", "/api/threads/{id}")
+async def get_thread(visit: Visit, id: Id) -> ThreadDetail:
+    """A thread's status, and what it waits for."""
+    row, thread = await row_of(visit, log := await visit.log(id)), visit.thread(id)
+    pending = await thread.pending() if log.status != "idle" else ()
+    return ThreadDetail(**msgspec.structs.asdict(row), pending=pending)
+
+
+@route("PATCH", "/api/threads/{id}", status=204)
+async def rename_thread(visit: Visit, id: Id, body: Title) -> None:
+    """Give a thread a title."""
+    await visit.thread(id).rename(body.title)
+
+
+@route("POST", "/api/threads/{id}/messages", status=202, files=True)
+async def send_message(visit: Visit, id: Id, body: NewMessage) -> Receipt:
+    """Send a message, and create the thread if it is new. It answers once the message is durable.
+
+    The turn then belongs to the server. Follow it at the thread's events.
+    """
+    limits = visit.site.limits
+    if len(body.text) > limits.body_mb * 2**20:
+        raise Refused(413, f"The text is over {limits.body_mb} MB. Send it as an attachment.")
+    if sum(len(file.data) for file in body.attachments) > limits.upload_mb * 2**20:
+        raise Refused(413, f"The attachments are over {limits.upload_mb} MB. Send fewer.")
+    await require_room(visit, id, body.message_id)
+    return await visit.site.agent.send(
+        body.text,
+        thread=id,
+        user=visit.user,
+        message_id=body.message_id,
+        context=visit.identity.context,
+        model=offered(visit, body.model),
+        steer=body.steer,
+        attachments=[Attachment(file.data, name=file.name) for file in body.attachments],
+    )
+
+
+@route("GET", "/api/threads/{id}/messages")
+async def list_messages(
+    visit: Visit, id: Id, superseded: bool = False, limit: Limit = PAGE_ITEMS, cursor: Cursor = ""
+) -> Page[Message]:
+    """Every message, reply and tool result, whole, oldest first."""
+    return paged(await visit.own.history(id, superseded=superseded), cursor, limit)
+
+
+@route("GET", "/api/threads/{id}/events", gives=EVENTS)
+async def follow_thread(visit: Visit, id: Id, after: str = "") -> Response:
+    """All that has happened in a thread, and then all that happens, as server-sent events.
+
+    To rejoin, send the last id that you saw, as `Last-Event-ID` or as `after`.
+    """
+    log = await visit.log(id)
+    place = Place.read(visit.request.headers.get("last-event-id", after), log)
+
+    async def chunks() -> AsyncGenerator[bytes]:
+        async with aclosing(follow(visit.engine, log, place)) as batches:
+            async for batch in batches:
+                yield b"".join(
+                    event(msgspec.json.encode(u), updates.name_of(u), at) for at, u in batch
+                )
+
+    return Stream(visit, chunks())
+
+
+@route("POST", "/api/threads/{id}/messages/{message_id}/edit", status=202)
+async def edit_message(visit: Visit, id: Id, message_id: Id, body: EditedMessage) -> Receipt:
+    """Put a new message in the place of an earlier one. All that followed it is superseded."""
+    model = offered(visit, body.model)
+    sent = await visit.thread(id)._rewind(message_id, body.text, body.message_id, model)
+    await visit.wake(await visit.log(id))
+    return Receipt(id, sent.id)
+
+
+@route("PUT", "/api/threads/{id}/messages/{message_id}/feedback", status=204)
+async def give_feedback(visit: Visit, id: Id, message_id: Id, body: Feedback) -> None:
+    """Rate the answer to a message."""
+    await visit.thread(id).feedback(message_id, body.rating, body.comment)
+
+
+@route("POST", "/api/threads/{id}/cancel")
+async def cancel_turn(visit: Visit, id: Id, body: Cancel) -> Cancelled:
+    """Stop a turn, with its tools and children. `cancelled` is false if it had ended."""
+    return Cancelled(await visit.thread(id).cancel(body.message_id))
+
+
+@route("POST", "/api/threads/{id}/resume", status=202)
+async def resume_turn(visit: Visit, id: Id) -> Receipt:
+    """Try a failed turn again."""
+    log = require_agent(await visit.log(id), visit.site.agent.name)
+    with visit.engine.seat(log) as seat:
+        ticket = await turns.take_up(visit.engine, seat)
+    await visit.wake(log)
+    return Receipt(id, ticket.message_id)
+
+
+@route("POST", "/api/threads/{id}/fork", status=201)
+async def fork_thread(visit: Visit, id: Id, body: Fork) -> ThreadRow:
+    """Copy a thread, or its start, into a new one."""
+    fork = await visit.thread(id).fork(body.at, thread=body.id, model=offered(visit, body.model))
+    return await row_of(visit, await visit.log(fork.id))
+
+
+@route("GET", "/api/threads/{id}/attachments/{seq}/{number}", gives=BYTES)
+async def get_attachment(visit: Visit, id: Id, seq: Number, number: Number) -> Response:
+    """A file of the message or the tool result at `seq`. The first is number 1."""
+    store, log = visit.engine.store, await visit.log(id)
+    for record in await store.read(log.id, seq - 1, limit=1):
+        if isinstance(record.event, ev.MessageReceived | ev.MessageImported | ev.ToolReturned):
+            for file in record.event.files[number - 1 : number]:
+                return download(file.name, await store.get_object(file.original or file.digest))
+    raise NotFound(f"The event at {seq} has no attachment {number}.")
+
+
+@route("GET", "/api/search")
+async def search(
+    visit: Visit, q: Query, thread: Id | None = None, limit: Limit = 10, cursor: Cursor = ""
+) -> Page[Hit]:
+    """The messages that best match a text, in all of the caller's threads or in one."""
+    skipped = min(int(cursor), 10_000) if cursor.isdigit() else 0
+    return paged(await visit.own.search(q, thread=thread, limit=skipped + limit + 1), cursor, limit)
+
+
+@route("GET", "/api/models")
+async def list_models(visit: Visit) -> Page[ModelRow]:
+    """The models that a message may pick: the agent's own, and those that its policy spells out."""
+    return Page([ModelRow(id, not index) for index, id in enumerate(model_ids(visit))])
+
+
+async def row_of(visit: Visit, log: LogInfo) -> ThreadRow:
+    title, status = await read_title(visit.engine.store, log.id), cast(Status, log.status)
+    created, updated = moment(log.created_ms), moment(log.updated_ms)
+    return ThreadRow(log.name, title, log.agent, status, created, updated, log.head)
+
+
+def offered(visit: Visit, model: str | None) -> str | None:
+    """A pattern in a policy is for the program's own use: a caller cannot make names up."""
+    if model is not None and model not in (ids := model_ids(visit)):
+        raise Refused(422, f"The model {model!r} is not offered. Choose from: {', '.join(ids)}.")
+    return model
+
+
+def model_ids(visit: Visit) -> list[str]:
+    own = [model.id for model in visit.engine.caller.roster.main]
+    return [*dict.fromkeys([*own, *visit.site.agent._blueprint.policy._named()])]
+
+
+async def require_room(visit: Visit, id: str, message_id: str | None) -> None:
+    store, most = visit.engine.store, visit.site.limits.queued_messages
+    log = await store.find_log(THREAD, visit.user, id)
+    if log and log.status != "idle":
+        waiting = [sent.id for sent in (await read_thread(store, log.id)).unfinished().values()]
+        if len(waiting) >= most and message_id not in waiting:
+            said = f"This thread has {most} messages with no answer yet. Wait, or cancel some."
+            raise Refused(429, said, {"retry-after": "1"})

@@ -1,0 +1,143 @@
+"""The ASGI application: its routes, and what is done to every request and response."""
+
+import contextlib
+import secrets
+from collections.abc import AsyncIterator, Iterable
+from functools import cache, partial
+from typing import Any
+from urllib.parse import unquote
+
+from starlette import routing
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from perdure.agent.agent import Agent
+from perdure.errors import ConfigError
+from perdure.server import access, openapi
+from perdure.server.access import Guest
+from perdure.server.api import account, approvals, files, inspection, memories, stories, threads
+from perdure.server.limits import Rates, ServerLimits
+from perdure.server.pages import PAGES, refusal_page
+from perdure.server.problems import Refused, refusal
+from perdure.server.routing import Route, as_json
+from perdure.server.site import Authenticate, Site, lowered
+from perdure.server.tokens import Identity
+
+_GROUPS = (threads, approvals, inspection, memories, files, stories, account)
+API = [route for group in _GROUPS for route in group.route.all]
+
+POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+    "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+)
+_HEADERS = {
+    b"content-security-policy": POLICY.encode(),
+    b"x-content-type-options": b"nosniff",
+    b"referrer-policy": b"same-origin",
+    b"cross-origin-resource-policy": b"same-origin",
+    b"cache-control": b"no-store",
+}
+
+
+class App:
+    """An agent's HTTP API and web app.
+
+    Run by itself, it holds the agent open. Mounted in another app, it needs `async with agent` in
+    that app's lifespan. `authenticate` takes the place of tokens: it gets the Starlette request,
+    and returns a user's id, an `Identity` or None. `hosts` are the names to answer to, by default
+    any. `origins` are other sites whose pages may call it. With `pages` off, it is the API alone.
+    """
+
+    def __init__(
+        self,
+        agent: Agent[Any],
+        *,
+        authenticate: Authenticate | None = None,
+        hosts: Iterable[str] | None = None,
+        origins: Iterable[str] = (),
+        limits: ServerLimits | None = None,
+        pages: bool = True,
+    ) -> None:
+        if not isinstance(agent, Agent) or not isinstance(limits, ServerLimits | None):
+            raise ConfigError("App takes an Agent, and as its limits a ServerLimits.")
+        limits, names = limits or ServerLimits(), None if hosts is None else lowered(hosts)
+        self._site = Site(agent, authenticate, limits, Rates(limits), names, lowered(origins))
+        self._pages = pages
+        by_path: dict[str, dict[str, Route]] = {}
+        for route in (*API, _DOCUMENT, *(PAGES if pages else ())):
+            by_path.setdefault(route.path, {})[route.method] = route
+        self._inner = Starlette(
+            routes=[
+                routing.Route(path, partial(self._answer, routes), methods=[*routes], name=path)
+                for path, routes in by_path.items()
+            ],
+            exception_handlers={404: self._no_route, 405: self._no_route},
+            lifespan=self._lifespan,
+        )
+        self._inner.router.redirect_slashes = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def guarded(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                own = {name for name, _ in message["headers"]}
+                missing = (header for header in _HEADERS.items() if header[0] not in own)
+                message["headers"] = [*message["headers"], *missing]
+            await send(message)
+
+        if scope["type"] == "http":
+            scope = {**scope, "path": _path(scope)}
+        await self._inner(scope, receive, guarded)
+
+    def _sign_in_code(self, identity: Identity) -> str:
+        """For /sign-in. It holds for as long as this process lives, and is never stored."""
+        self._site.links[code := secrets.token_urlsafe(24)] = identity
+        return code
+
+    @contextlib.asynccontextmanager
+    async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
+        async with self._site.agent:
+            yield
+
+    async def _answer(self, routes: dict[str, Route], request: Request) -> Response:
+        route, guest = routes.get(request.method) or routes["GET"], None
+        try:
+            guest = await access.admit(self._site, request, route.level)
+            return await route.answer(guest)
+        except Exception as error:
+            engine = self._site.engine()
+            return self._refuse(request, refusal(error, engine.store.location if engine else ""))
+
+    async def _no_route(self, request: Request, error: Any) -> Response:
+        found: HTTPException = error
+        said = (
+            "There is no such page or route." if found.status_code == 404 else "Use another method."
+        )
+        return self._refuse(request, Refused(found.status_code, said, dict(found.headers or {})))
+
+    def _refuse(self, request: Request, refused: Refused) -> Response:
+        path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
+        wants_page = "text/html" in request.headers.get("accept", "")
+        if self._pages and wants_page and not path.startswith("/api/"):
+            return refusal_page(self._site, request, refused)
+        return as_json(refused.problem, refused.status, refused.headers)
+
+
+def _path(scope: Scope) -> str:
+    """With the slashes inside a segment still encoded, so that any id can be one."""
+    if not (raw := scope.get("raw_path")):
+        return str(scope["path"]).replace("%", "%25")
+    segments = (unquote(part) for part in raw.partition(b"?")[0].split(b"/"))
+    path = "/".join(part.replace("%", "%25").replace("/", "%2F") for part in segments)
+    # Middleware that rewrites a path seldom rewrites its raw form too.
+    return path if unquote(path) == scope["path"] else str(scope["path"]).replace("%", "%25")
+
+
+async def _describe(guest: Guest) -> dict[str, Any]:
+    return _document() | {"servers": [{"url": guest.base or "/"}]}
+
+
+_document = cache(partial(openapi.document, API))
+_DOCUMENT = Route("GET", "/openapi.json", _describe, "", level="anyone")

@@ -1,0 +1,115 @@
+"""Following a thread from any place in it, with no gap and no repeat.
+
+A follower holds only its place. It reads the log and the reply under way when it is ready for
+more, so however slow it is, it holds up no turn and nothing is queued for it.
+"""
+
+import asyncio
+import re
+from collections.abc import AsyncGenerator, Iterator
+from itertools import groupby
+from typing import NamedTuple
+
+from perdure.core.log import LogInfo
+from perdure.models.draft import Channel, Draft
+from perdure.runtime.engine import Engine
+from perdure.server import updates
+from perdure.server.problems import Refused
+from perdure.server.updates import Delta, Recorded
+from perdure.store.contract import wake
+
+PAGE_RECORDS = 100
+LOOK_AGAIN_S = 15.0  # so that a follower of an erased thread learns of it
+
+_PLACE = re.compile(r"([0-9]{1,9})(?::([0-9]{1,9}):([0-9]{1,9}))?")
+
+
+class Place(NamedTuple):
+    """A position in the log, and how many characters of the reply under way have been given."""
+
+    seq: int = 0
+    text: int = 0
+    reasoning: int = 0
+
+    def __str__(self) -> str:
+        return ":".join(map(str, self)) if self.text or self.reasoning else str(self.seq)
+
+    @classmethod
+    def read(cls, given: str, log: LogInfo) -> "Place":
+        found = _PLACE.fullmatch(given.strip() or "0")
+        if not found or int(found[1]) > log.head:
+            raise Refused(422, "That event id is not from this thread. Leave it out to read all.")
+        return cls(*map(int, found.groups("0")))
+
+
+Told = tuple[Place, Delta | Recorded]
+
+
+async def follow(engine: Engine, log: LogInfo, place: Place) -> AsyncGenerator[list[Told]]:
+    """Batches of updates, each with the place after it. It ends only by raising NotFound."""
+    loop, changed, teller = asyncio.get_running_loop(), asyncio.Event(), _Teller(place)
+    announced, unread = 0, True
+    timer: asyncio.TimerHandle
+
+    def on_head(head: int) -> None:
+        nonlocal announced
+        announced = head
+        wake(loop, changed)
+
+    def look_again() -> None:
+        nonlocal unread, timer
+        unread, timer = True, loop.call_later(LOOK_AGAIN_S, look_again)
+        changed.set()
+
+    unwatch, timer = engine.store.watch(log.id, on_head), loop.call_later(LOOK_AGAIN_S, look_again)
+    try:
+        with engine.looking_on(log.id, changed):
+            while True:
+                changed.clear()
+                told: list[Told] = []
+                if unread or announced > teller.place.seq:
+                    records = await engine.store.read(log.id, teller.place.seq, limit=PAGE_RECORDS)
+                    unread = len(records) == PAGE_RECORDS
+                    for record in records:
+                        told += teller.recorded(record.seq, updates.update_for(record, log))
+                if draft := engine.draft(log.id, teller.place.seq):
+                    told += teller.drafted(draft)
+                if told:
+                    yield told
+                if not unread:
+                    await changed.wait()
+    finally:
+        unwatch()
+        timer.cancel()
+
+
+class _Teller:
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self._draft: Draft | None = None
+        self._pieces = 0  # of that draft, which have been given
+
+    def recorded(self, seq: int, update: Recorded | None) -> Iterator[Told]:
+        if isinstance(update, updates.Reply) and (self.place.text or self.place.reasoning):
+            yield from self._more("reasoning", update.reasoning[self.place.reasoning :])
+            yield from self._more("text", update.text[self.place.text :])
+        afresh = isinstance(update, updates.Reply | updates.Discarded | updates.RequestSent)
+        self.place = Place(seq) if afresh else self.place._replace(seq=seq)
+        if update:
+            yield self.place, update
+
+    def drafted(self, draft: Draft) -> Iterator[Told]:
+        given = {"text": 0, "reasoning": 0}
+        if draft is not self._draft:  # a client that rejoins has the start of it
+            self._draft, self._pieces = draft, 0
+            given = {"text": self.place.text, "reasoning": self.place.reasoning}
+        new, self._pieces = draft.pieces[self._pieces :], len(draft.pieces)
+        for channel, run in groupby(new, lambda piece: piece[0]):
+            text = "".join(piece for _, piece in run)
+            yield from self._more(channel, text[given[channel] :])
+            given[channel] = max(0, given[channel] - len(text))
+
+    def _more(self, channel: Channel, text: str) -> Iterator[Told]:
+        if text:
+            self.place = self.place._replace(**{channel: getattr(self.place, channel) + len(text)})
+            yield self.place, Delta(channel, text)

@@ -1,0 +1,60 @@
+"""A request that is refused: its status, and words that are safe to show whoever made it."""
+
+import logging
+import re
+
+from msgspec import Struct
+
+from perdure.core.text import clean, clip
+from perdure.errors import ConfigError, Conflict, InputError, NotFound, PerdureError, StoreError
+
+MAX_CHARS = 2000
+
+_CODES = {
+    400: "bad_host",
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not_found",
+    405: "method_not_allowed",
+    408: "timeout",
+    409: "conflict",
+    413: "too_large",
+    422: "invalid",
+    429: "too_many",
+    500: "internal",
+    503: "unavailable",
+}
+_STATUSES = ((NotFound, 404), (Conflict, 409), (InputError, 422), (ConfigError, 409))
+_COMMAND = re.compile(r"(?<=\.) [^.`]*`perdure [^.]*\.$")
+
+logger = logging.getLogger("perdure")
+
+
+class Problem(Struct):
+    """`error` is a stable word for programs. `message` names the cause and the fix."""
+
+    error: str
+    message: str
+
+
+class Refused(Exception):
+    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.problem = Problem(_CODES[status], clip(clean(message), MAX_CHARS))
+        self.headers = headers or {}
+
+
+def refusal(error: Exception, location: str) -> Refused:
+    """A caller has no use for the store's location or for commands, and must not see the first."""
+    if isinstance(error, Refused):
+        return error
+    if isinstance(error, StoreError):
+        logger.error("The store failed a request: %s", error)
+        return Refused(503, "The store failed. Try again. The server's log has the cause.")
+    if not isinstance(error, PerdureError):
+        logger.error("A request failed", exc_info=error)
+        return Refused(500, "The server failed. Its log has the cause.")
+    status = next((status for kind, status in _STATUSES if isinstance(error, kind)), 409)
+    said = str(error).replace(location, "the store") if location else str(error)
+    return Refused(status, _COMMAND.sub("", said))

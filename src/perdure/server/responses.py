@@ -1,0 +1,104 @@
+"""Responses that are not JSON: event streams, and files that a browser must not run."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+from urllib.parse import quote
+
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from perdure.errors import NotFound
+from perdure.models.attachments import sniff
+from perdure.models.providers import IMAGES
+from perdure.server.access import Visit
+from perdure.server.problems import Refused, refusal
+
+EVENTS = "text/event-stream"
+BYTES = "application/octet-stream"
+BEAT_S = 15.0  # between comments on a quiet stream, and between checks of its token
+STALL_S = 60.0  # after which a reader that takes nothing is dropped
+INERT = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'self'; sandbox"
+
+
+def event(data: bytes, name: str = "", id: object = "") -> bytes:
+    """`data` is JSON, and so has no line break."""
+    head = f"id: {id}\n" * (id != "") + f"event: {name}\n" * bool(name)
+    return b"%bdata: %b\n\n" % (head.encode(), data)
+
+
+class Stream(Response):
+    """It asks for a chunk once the last has gone out, so nothing piles up for a slow reader."""
+
+    def __init__(
+        self, visit: Visit, chunks: AsyncGenerator[bytes], media_type: str = EVENTS, name: str = ""
+    ) -> None:
+        site = visit.site
+        if site.closing:
+            raise Refused(503, "The server is stopping. Try again.", {"retry-after": "1"})
+        if site.streams[visit.user] >= site.limits.streams:
+            said = f"A user may have {site.limits.streams:,} streams open. Close one."
+            raise Refused(429, said, {"retry-after": "1"})
+        self._visit, self._chunks = visit, chunks
+        self.media_type, self.status_code, self.background = media_type, 200, None
+        self.init_headers({"x-accel-buffering": "no"} | (_saved_as(name) if name else {}))
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        site, user = self._visit.site, self._visit.user
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        sender = asyncio.create_task(self._send(send, scope["method"] == "HEAD"))
+        others = [asyncio.create_task(work) for work in (_departure(receive), self._beat(send))]
+        site.streams[user] += 1
+        site.senders.add(sender)
+        try:
+            await asyncio.wait([sender, *others], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            site.senders.discard(sender)
+            site.streams[user] -= 1
+            if not site.streams[user]:
+                del site.streams[user]
+            for task in (sender, *others):
+                task.cancel()
+            ended, *_ = await asyncio.gather(sender, *others, return_exceptions=True)
+        if isinstance(ended, Exception) and not isinstance(ended, NotFound | OSError):
+            refusal(ended, "")  # which logs it
+        # A file that was cut short must not look whole. A client rejoins a stream of events.
+        if ended is None or (self.media_type == EVENTS and not isinstance(ended, TimeoutError)):
+            with contextlib.suppress(OSError):
+                await _put(send, b"", more=False)
+
+    async def _send(self, send: Send, head_only: bool) -> None:
+        async with contextlib.aclosing(self._chunks) as chunks:
+            while not head_only and (chunk := await anext(chunks, None)) is not None:
+                await _put(send, chunk)
+
+    async def _beat(self, send: Send) -> None:
+        """Ends once the caller is no longer who they were, as when their token is revoked."""
+        while True:
+            await asyncio.sleep(BEAT_S)
+            if not (who := await self._visit.identify()) or who.user != self._visit.user:
+                return
+            if self.media_type == EVENTS:
+                await _put(send, b":\n\n")
+
+
+def download(name: str, data: bytes) -> Response:
+    """An image of a harmless kind is shown. Anything else can only be saved."""
+    image = kind if (kind := sniff(data)) in IMAGES else ""
+    headers = _saved_as(name, "inline" if image else "attachment")
+    return Response(data, 200, headers | {"content-security-policy": INERT}, image or BYTES)
+
+
+def _saved_as(name: str, how: str = "attachment") -> dict[str, str]:
+    spelled = quote(name.rpartition("/")[2], safe="")
+    return {"content-disposition": f"{how}; filename*=UTF-8''{spelled}"}
+
+
+async def _put(send: Send, chunk: bytes, *, more: bool = True) -> None:
+    async with asyncio.timeout(STALL_S):
+        await send({"type": "http.response.body", "body": chunk, "more_body": more})
+
+
+async def _departure(receive: Receive) -> None:
+    while (await receive())["type"] != "http.disconnect":
+        pass

@@ -1,0 +1,154 @@
+"""Routes as typed functions. Their annotations both check a request and describe it in OpenAPI.
+
+After the visit, a handler's parameters are the path's, the query's, and `body`: a Struct for JSON,
+or bytes. It returns a response, or a value to send as JSON.
+"""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Generic, TypeVar, get_type_hints
+from urllib.parse import quote, unquote
+
+import msgspec
+from msgspec import Meta, Struct
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from perdure.core.text import parse_json
+from perdure.runtime.workers import in_thread
+from perdure.server.access import Guest, Level
+from perdure.server.limits import ServerLimits
+from perdure.server.problems import Refused
+
+T = TypeVar("T")
+Handler = Callable[..., Awaitable[Any]]
+H = TypeVar("H", bound=Handler)
+
+Id = Annotated[str, Meta(min_length=1, max_length=256)]
+Number = Annotated[int, Meta(ge=1, lt=2**31)]
+Limit = Annotated[int, Meta(ge=1, le=1000, description="The most items to give.")]
+Cursor = Annotated[str, Meta(pattern=r"^[0-9a-f-]{0,60}$", description="The last page's `next`.")]
+
+PAGE_ITEMS = 100
+IDLE_S = 60.0  # that a body may stall
+QUICK_BYTES = 100_000  # a larger body is parsed off the event loop
+
+
+class Page(Struct, Generic[T]):
+    """`next` is the cursor of the following page, if there is one."""
+
+    items: list[T]
+    next: str | None = None
+
+
+def paged(items: list[T], cursor: str, limit: int) -> Page[T]:
+    if not (cursor or "0").isdigit():
+        raise Refused(422, "That cursor is not from this list. Pass the last page's `next`.")
+    end = (start := int(cursor or 0)) + limit
+    return Page(items[start:end], str(end) if end < len(items) else None)
+
+
+def segment(text: object) -> str:
+    return quote(str(text), safe="")
+
+
+@dataclass(frozen=True)
+class Route:
+    """`gives` is the media type of a response that is not JSON. `files` lets a body carry some."""
+
+    method: str
+    path: str
+    handler: Handler
+    group: str
+    status: int = 200
+    level: Level = "user"
+    gives: str = ""
+    files: bool = False
+
+    @cached_property
+    def hints(self) -> dict[str, Any]:
+        return get_type_hints(self.handler, include_extras=True)
+
+    @cached_property
+    def parameters(self) -> type[Struct]:
+        _, *given = inspect.signature(self.handler).parameters.values()
+        fields: list[Any] = [
+            (p.name, self.hints[p.name], *([] if p.default is p.empty else [p.default]))
+            for p in given
+            if p.name != "body"
+        ]
+        return msgspec.defstruct("Parameters", fields, kw_only=True)
+
+    async def answer(self, visit: Guest) -> Response:
+        request = visit.request
+        given = {**request.query_params, **{k: unquote(v) for k, v in request.path_params.items()}}
+        try:
+            arguments = msgspec.structs.asdict(
+                msgspec.convert(given, self.parameters, strict=False)
+            )
+        except msgspec.ValidationError as error:
+            raise Refused(422, f"A parameter is wrong: {error}.") from None
+        if "body" in self.hints:
+            arguments["body"] = await self._body(request, visit.site.limits)
+        value = await self.handler(visit, **arguments)
+        if isinstance(value, Response):
+            return value
+        return Response(None, self.status) if value is None else as_json(value, self.status)
+
+    async def _body(self, request: Request, limits: ServerLimits) -> Any:
+        if (kind := self.hints["body"]) is bytes:
+            return await _read(request, limits.upload_mb if self.files else limits.body_mb, 0)
+        data = await _read(request, limits.body_mb, limits.upload_mb * self.files)
+
+        def parse() -> Any:
+            try:
+                return msgspec.convert(parse_json(data.decode("utf-8-sig") or "{}"), kind)
+            except msgspec.ValidationError as error:
+                raise Refused(422, f"The body is wrong: {error}.") from None
+            except ValueError as error:
+                raise Refused(422, f"The body is not JSON that can be read: {error}.") from None
+
+        return parse() if len(data) < QUICK_BYTES else await in_thread(parse)
+
+
+class Routes:
+    """A group of them, declared by decorators."""
+
+    def __init__(self, group: str) -> None:
+        self.group = group
+        self.all: list[Route] = []
+
+    def __call__(self, method: str, path: str, **options: Any) -> Callable[[H], H]:
+        def add(handler: H) -> H:
+            self.all.append(Route(method, path, handler, self.group, **options))
+            return handler
+
+        return add
+
+
+def as_json(value: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    return Response(msgspec.json.encode(value), status, headers, "application/json")
+
+
+async def _read(request: Request, plain_mb: int, base64_mb: int) -> bytes:
+    most = round((plain_mb + base64_mb * 4 / 3) * 2**20)
+    said = f"The body is too large. The limit is {plain_mb} MB" + (
+        f", and {base64_mb} MB of attachments." if base64_mb else "."
+    )
+    declared = request.headers.get("content-length", "")
+    if declared.isdecimal() and int(declared) > most:
+        raise Refused(413, said)
+    body = bytearray()
+    try:
+        async with asyncio.timeout(IDLE_S) as deadline:
+            async for chunk in request.stream():
+                if len(body) + len(chunk) > most:
+                    raise Refused(413, said)
+                body += chunk
+                deadline.reschedule(asyncio.get_running_loop().time() + IDLE_S)
+    except (TimeoutError, ClientDisconnect):
+        raise Refused(408, "The body stopped arriving. Send it again.") from None
+    return bytes(body)

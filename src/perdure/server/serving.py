@@ -1,0 +1,59 @@
+"""Running an app on uvicorn, until it is told to drain."""
+
+import contextlib
+import socket
+from collections.abc import Callable, Iterator
+
+import uvicorn
+
+from perdure.errors import ConfigError
+from perdure.server.app import App
+
+REQUESTS_DRAIN_S = 5
+KEEP_ALIVE_S = 75  # longer than a proxy's, which must be the one to close first
+BACKLOG = 2048
+
+
+class Server(uvicorn.Server):
+    def __init__(self, app: App) -> None:
+        config = uvicorn.Config(
+            app,
+            lifespan="off",
+            log_config=None,
+            access_log=False,  # a path holds ids, and a query holds what people search for
+            server_header=False,
+            ws="none",
+            backlog=BACKLOG,
+            timeout_keep_alive=KEEP_ALIVE_S,
+            timeout_graceful_shutdown=REQUESTS_DRAIN_S,
+        )
+        super().__init__(config)
+        self._site = app._site
+
+    async def run_on(self, listener: socket.socket, ready: Callable[[], None]) -> None:
+        """Raises ConfigError, before any request is taken, if the agent cannot run."""
+        async with self._site.agent:
+            ready()
+            await self.serve([listener])
+
+    def drain(self) -> None:
+        self._site.close()
+        self.should_exit = True
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # they must reach `drain` for as long as the agent is open, which is longer
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=BACKLOG)
+    except (OSError, UnicodeError, TypeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ConfigError(
+            f"Cannot listen on {host}, port {port} ({cause}). Choose another --host or --port."
+        ) from None
+    # Its connections inherit this. asyncio would set it only on a socket that it had made itself.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

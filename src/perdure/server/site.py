@@ -1,0 +1,48 @@
+"""What all the requests to one app share."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from starlette.requests import Request
+
+from perdure.agent.agent import Agent
+from perdure.runtime.engine import Engine
+from perdure.server.limits import Rates, ServerLimits
+from perdure.server.tokens import Identity
+
+Who = Identity | str | None
+Authenticate = Callable[[Request], Who | Awaitable[Who]]
+
+
+@dataclass(slots=True)
+class Site:
+    agent: Agent[Any]
+    authenticate: Authenticate | None
+    limits: ServerLimits
+    rates: Rates
+    hosts: frozenset[str] | None
+    origins: frozenset[str]
+    links: dict[str, Identity] = field(default_factory=dict)  # for signing in, by their codes
+    streams: Counter[str] = field(default_factory=Counter)  # open now, by user
+    senders: set[asyncio.Task[None]] = field(default_factory=set)  # of those streams
+    closing: bool = False
+
+    def engine(self) -> Engine | None:
+        """None unless `async with agent` is open on this loop."""
+        engine = self.agent._blueprint.engines.get(asyncio.get_running_loop())
+        return engine if engine and engine.serving else None
+
+    def close(self) -> None:
+        """End every stream, since a server waits for them before it stops."""
+        self.closing = True
+        for sender in self.senders:
+            sender.cancel()
+
+
+def lowered(given: str | Iterable[str]) -> frozenset[str]:
+    return frozenset(
+        one.lower().rstrip("/") for one in ([given] if isinstance(given, str) else given)
+    )

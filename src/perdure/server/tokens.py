@@ -1,0 +1,118 @@
+"""Tokens. Each is a log of its user's, which holds a hash and never the token.
+
+A token spells out its log's id, so checking one is a single read, and erasing a user ends theirs.
+"""
+
+import contextlib
+import hashlib
+import hmac
+import re
+import secrets
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from perdure.agent.history import moment
+from perdure.agent.inputs import checked_id
+from perdure.core.event import Content, Event, stored
+from perdure.core.log import KeyTaken
+from perdure.errors import NotFound
+from perdure.store.contract import Store, now_ms
+
+TOKEN = "token"  # the kind of log
+DAY_MS = 86_400_000
+
+_FORM = re.compile(r"perdure_([0-9a-f]{24})_[0-9a-f]{48}")
+
+
+@dataclass(frozen=True, slots=True)
+class Identity:
+    """Who a request is from. `context` is JSON that goes with each of their messages, to tools."""
+
+    user: str
+    operator: bool = False
+    context: Any = None
+
+    def __post_init__(self) -> None:
+        checked_id(self.user, "user")
+
+
+@stored("TokenIssued")
+class TokenIssued(Event, frozen=True):
+    """One for a `browser` came of a sign-in link, and signing out revokes it."""
+
+    operator: bool = False
+    expires_ms: int = 0
+    browser: bool = False
+    user: Content[str] = ""
+    label: Content[str] = ""
+    digest: Content[str] = ""
+
+
+@stored("TokenRevoked")
+class TokenRevoked(Event, frozen=True):
+    def key(self) -> str:
+        return "revoked"
+
+
+@dataclass(frozen=True, slots=True)
+class TokenInfo:
+    id: str
+    user: str
+    operator: bool
+    label: str
+    created: datetime
+    expires: datetime | None
+
+
+async def issue(
+    store: Store, who: Identity, *, label: str = "", days: float = 0, browser: bool = False
+) -> str:
+    log = await store.open_log(TOKEN, who.user, secrets.token_hex(8))
+    token = f"perdure_{log.id}_{secrets.token_hex(24)}"
+    expires_ms = now_ms() + round(days * DAY_MS) if days else 0
+    issued = TokenIssued(who.operator, expires_ms, browser, who.user, label, _digest(token))
+    await store.append(log.id, [issued])
+    return token
+
+
+async def check(store: Store, token: str) -> TokenIssued | None:
+    """None unless it is a token that is in force."""
+    issued = await _in_force(store, form[1]) if (form := _FORM.fullmatch(token)) else None
+    return issued if issued and hmac.compare_digest(issued.digest, _digest(token)) else None
+
+
+async def listed(store: Store, user: str | None) -> list[TokenInfo]:
+    """Those in force, of one user or of all, newest first."""
+    return [
+        TokenInfo(
+            log.id,
+            log.owner,
+            issued.operator,
+            issued.label,
+            moment(log.created_ms),
+            moment(issued.expires_ms) if issued.expires_ms else None,
+        )
+        for log in await store.list_logs(kind=TOKEN, owner=user)
+        if (issued := await _in_force(store, log.id))
+    ]
+
+
+async def revoke(store: Store, token_or_id: str) -> None:
+    log = form[1] if (form := _FORM.fullmatch(token_or_id)) else token_or_id
+    if not (log.isascii() and await _in_force(store, log)):
+        raise NotFound("No such token is in force. `perdure token list` shows the ids.")
+    with contextlib.suppress(KeyTaken):
+        await store.append(log, [TokenRevoked()])
+
+
+async def _in_force(store: Store, log: str) -> TokenIssued | None:
+    with contextlib.suppress(NotFound):
+        match [record.event for record in await store.read(log, limit=2)]:
+            case [TokenIssued() as issued] if not 0 < issued.expires_ms <= now_ms():
+                return issued
+    return None
+
+
+def _digest(token: str) -> str:
+    return hashlib.sha256(token.encode()).hexdigest()  # it is random, so no slow hash is needed

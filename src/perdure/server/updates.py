@@ -1,0 +1,288 @@
+"""What a client is told of a thread. These shapes are public, and the log's own events are not.
+
+Each but `Delta` stands for one record of the log, and has its position `seq`. A turn is named by
+its message's position, and a call by its reply's position and its index, as in "12-0".
+"""
+
+import json
+from datetime import datetime
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from perdure.agent.history import given_id, moment
+from perdure.agent.reply import Pending, as_pending
+from perdure.components.feedback import FeedbackGiven, Rating
+from perdure.components.memory.events import ExtractionFinished
+from perdure.components.output.component import OutputRejected
+from perdure.components.sql.component import ResultShown
+from perdure.components.suggestions import Suggested
+from perdure.components.titles import Titled
+from perdure.core import events as ev
+from perdure.core.event import ContentErased, Record
+from perdure.core.log import LogInfo
+from perdure.core.request import File, ToolCall
+from perdure.core.usage import Usage
+
+
+def _tag(name: str) -> str:
+    return "".join(f"_{c.lower()}" if c.isupper() else c for c in name).lstrip("_")
+
+
+class Delta(Struct, tag=_tag):
+    """The next piece of the reply under way. A `reply` then has the whole, or it is `discarded`."""
+
+    channel: Literal["text", "reasoning"]
+    text: str
+
+
+class Recorded(Struct, tag=_tag):
+    seq: int
+    at: datetime
+
+
+class Attached(Struct):
+    name: str
+    media_type: str
+    size: int
+
+
+class Call(Struct):
+    id: str
+    tool: str
+    arguments: dict[str, Any]
+
+
+class UserMessage(Recorded):
+    """An `imported` one starts no turn."""
+
+    message_id: str | None
+    text: str
+    attachments: list[Attached]
+    imported: bool = False
+
+
+class TurnStarted(Recorded):
+    turn: int
+
+
+class TurnJoined(Recorded):
+    """The message at position `message` steers the turn."""
+
+    turn: int
+    message: int
+
+
+class RequestSent(Recorded):
+    """The conversation's next request. Deltas of an earlier one that has no `reply` are void."""
+
+    number: int
+    model: str
+    tokens: int
+    window: int | None
+
+
+class Reply(Recorded):
+    text: str
+    reasoning: str
+    calls: list[Call]
+    usage: Usage
+
+
+class Discarded(Recorded):
+    """The deltas since the last request, or a reply that failed its checks, are no answer."""
+
+    cause: str
+    detail: str
+    partial: str = ""
+
+
+class ToolResult(Recorded):
+    """Of a long result, `text` is a clip. An imported one has no `call`, and follows in order."""
+
+    call: str | None
+    text: str
+    error: bool
+    attachments: list[Attached]
+
+
+class QueryRan(Recorded):
+    """The next `tool_result` is a preview of this result."""
+
+    result: str
+
+
+class ChildStarted(Recorded):
+    """The child's own thread has events too."""
+
+    call: str
+    agent: str
+    thread: str
+
+
+class Asked(Recorded):
+    pending: Pending
+
+
+class Decided(Recorded):
+    id: str
+    verdict: Literal["answer", "approve", "deny", "expired"]
+    text: str
+    by: str
+
+
+class Waiting(Recorded):
+    turn: int
+
+
+class Compacting(Recorded):
+    pass
+
+
+class Compacted(Recorded):
+    summary: str
+
+
+class TurnEnded(Recorded):
+    """`output` is the answer as JSON, if the agent's output is typed."""
+
+    turn: int
+    status: Literal["completed", "cancelled", "closed"]
+    usage: Usage
+    output: Any = None
+
+
+class TurnFailed(Recorded):
+    turn: int
+    cause: str
+    detail: str
+
+
+class TurnResumed(Recorded):
+    turn: int
+
+
+class Suggestions(Recorded):
+    turn: int
+    questions: tuple[str, ...]
+
+
+class MemoriesChanged(Recorded):
+    turn: int
+    memories: tuple[str, ...]
+
+
+class Rated(Recorded):
+    turn: int
+    rating: Rating | None
+    comment: str
+
+
+class Renamed(Recorded):
+    title: str
+
+
+class Rewound(Recorded):
+    """An edit has superseded the messages in `also`, and all from position `first` on."""
+
+    first: int
+    also: tuple[int, ...]
+
+
+class Forked(Recorded):
+    """All before this is a copy, and its unanswered messages are dropped."""
+
+
+class Erased(Recorded):
+    """Earlier events have lost content. Drop what you kept of them, and read from the start."""
+
+
+KINDS: tuple[type[Delta | Recorded], ...] = (Delta, *Recorded.__subclasses__())
+
+
+def name_of(update: Delta | Recorded) -> str:
+    return str(update.__struct_config__.tag)
+
+
+def update_for(record: Record, log: LogInfo) -> Recorded | None:
+    """None for what only the runtime has a use for."""
+    seq, at = record.seq, moment(record.at_ms)
+    match event := record.event:
+        case ev.MessageReceived():
+            return UserMessage(seq, at, event.id, event.text, _attached(event.files))
+        case ev.MessageImported():
+            return _imported(seq, moment(event.said_ms) if event.said_ms else at, event)
+        case ev.TurnStarted():
+            return TurnStarted(seq, at, event.turn)
+        case ev.TurnJoined():
+            return TurnJoined(seq, at, event.turn, event.message)
+        case ev.ModelCalled(call=""):
+            return RequestSent(seq, at, event.ordinal, event.model, event.tokens, event.window)
+        case ev.ModelReplied(call=""):
+            calls = _calls(seq, event.calls, event.call_count)
+            return Reply(seq, at, event.text, event.reasoning, calls, event.usage)
+        case ev.ModelFailed(call=""):
+            return Discarded(seq, at, event.cause, event.detail, event.partial)
+        case ev.ModelInterrupted(call=""):
+            return Discarded(seq, at, "interrupted", "The request was stopped.", event.partial)
+        case OutputRejected():
+            return Discarded(seq, at, "output_rejected", "; ".join(event.errors))
+        case ev.ToolReturned():
+            call = f"{event.reply}-{event.index}"
+            return ToolResult(seq, at, call, event.text, event.error, _attached(event.files))
+        case ResultShown():
+            return QueryRan(seq, at, event.id)
+        case ev.ChildStarted():
+            return ChildStarted(seq, at, f"{event.reply}-{event.index}", event.agent, event.thread)
+        case ev.Asked():
+            return Asked(seq, at, *as_pending([event], log))
+        case ev.Answered():
+            return Decided(seq, at, event.ask, event.verdict, event.text, event.by)
+        case ev.TurnParked():
+            return Waiting(seq, at, event.turn)
+        case ev.SideCallOpened(purpose="summary"):
+            return Compacting(seq, at)
+        case ev.PrefixCut():
+            return Compacted(seq, at, event.summary)
+        case ev.TurnEnded():
+            output = json.loads(event.value or "null")
+            return TurnEnded(seq, at, event.turn, event.status, event.usage, output)
+        case ev.TurnFailed():
+            return TurnFailed(seq, at, event.turn, event.cause, event.detail)
+        case ev.TurnResumed():
+            return TurnResumed(seq, at, event.turn)
+        case Suggested():
+            return Suggestions(seq, at, event.turn, event.questions)
+        case ExtractionFinished() if event.changed:
+            return MemoriesChanged(seq, at, event.messages[-1], event.changed)
+        case FeedbackGiven():
+            return Rated(seq, at, event.turn, event.rating, event.comment)
+        case Titled() if event.title:
+            return Renamed(seq, at, event.title)
+        case ev.Rewound():
+            return Rewound(seq, at, event.first, event.also)
+        case ev.Forked():
+            return Forked(seq, at)
+        case ContentErased():
+            return Erased(seq, at)
+    return None
+
+
+def _imported(seq: int, at: datetime, said: ev.MessageImported) -> Recorded | None:
+    if said.role == "user":
+        return UserMessage(seq, at, given_id(said), said.text, _attached(said.files), True)
+    if said.role == "assistant":
+        return Reply(seq, at, said.text, "", _calls(seq, said.calls, said.call_count), Usage())
+    result = ToolResult(seq, at, None, said.text, said.error, _attached(said.files))
+    return result if said.role == "tool" else None
+
+
+def _attached(files: tuple[File, ...]) -> list[Attached]:
+    return [Attached(file.name, file.media_type, file.size) for file in files]
+
+
+def _calls(seq: int, calls: tuple[ToolCall, ...], count: int) -> list[Call]:
+    made = calls or (ToolCall("", "erased"),) * count
+    return [
+        Call(f"{seq}-{n}", call.name, json.loads(call.arguments)) for n, call in enumerate(made)
+    ]
