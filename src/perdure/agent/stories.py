@@ -1,6 +1,5 @@
 """A user's stories, for their own code."""
 
-import difflib
 import json
 import secrets
 from dataclasses import dataclass
@@ -23,6 +22,7 @@ from perdure.components.stories.library import (
 )
 from perdure.components.stories.page import render
 from perdure.core.log import THREAD, HeadMoved
+from perdure.core.text import diff
 from perdure.errors import Conflict, InputError, NotFound
 
 
@@ -132,9 +132,7 @@ class UserStories(Scoped):
         story = await self._story(name, user)
         after = story.version(new)
         before = story.version(max(1, after.number - 1) if old is None else old)
-        texts = (before.text.splitlines(), after.text.splitlines())
-        labels = (f"version {before.number}", f"version {after.number}")
-        return "\n".join(difflib.unified_diff(*texts, *labels, lineterm=""))
+        return diff(before.text, after.text, before.number, after.number)
 
     async def story_html(
         self, name: str, *, version: int | None = None, user: str | None = None

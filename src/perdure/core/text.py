@@ -95,6 +95,14 @@ def one_line(text: str, width: int = 100) -> str:
     return line if len(line) <= width else f"{line[: width - 3]}..."
 
 
+def diff(old: str, new: str, old_version: int, new_version: int) -> str:
+    """In the unified form."""
+    import difflib
+
+    labels = (f"version {old_version}", f"version {new_version}")
+    return "\n".join(difflib.unified_diff(old.splitlines(), new.splitlines(), *labels, lineterm=""))
+
+
 def excerpt(text: str, query: str, limit: int) -> tuple[int, str]:
     """Up to `limit` characters around the most telling part of the query, and where they start."""
     words = sorted(re.findall(r"\w+", query)[:50], key=lambda word: (word.isalpha(), -len(word)))

@@ -12,6 +12,7 @@ import ipaddress
 from typing import Any, Literal
 from urllib.parse import urlsplit
 
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 
 from perdure.agent.access import AsyncStore
@@ -26,7 +27,7 @@ from perdure.errors import InputError, NotFound
 from perdure.runtime.engine import Engine
 from perdure.server import tokens
 from perdure.server.problems import Refused
-from perdure.server.site import Site
+from perdure.server.site import Authenticate, Site
 from perdure.server.tokens import Identity
 
 Level = Literal["anyone", "user", "operator"]
@@ -50,9 +51,7 @@ class Guest:
 
     async def identify(self) -> Identity | None:
         if self.site.authenticate:
-            who = self.site.authenticate(self.request)
-            who = await who if inspect.isawaitable(who) else who
-            return Identity(who) if isinstance(who, str) else who
+            return await _ask_host(self.site.authenticate, self.request)
         scheme, _, token = self.request.headers.get("authorization", "").partition(" ")
         if scheme.lower() != "bearer":
             token = self.request.cookies.get(self.cookie, "")
@@ -144,13 +143,27 @@ async def admit(site: Site, request: Request, level: Level) -> Guest:
     return Visit(guest, identity)
 
 
+async def _ask_host(authenticate: Authenticate, request: Request) -> Identity | None:
+    try:
+        who = authenticate(request)
+        who = await who if inspect.isawaitable(who) else who
+    except HTTPException as error:  # which is how Starlette's and FastAPI's own code refuses
+        if error.status_code not in (401, 403, 429):
+            raise
+        raise Refused(error.status_code, str(error.detail), dict(error.headers or {})) from None
+    if who and not isinstance(who, Identity | str):
+        kind = type(who).__name__
+        raise TypeError(f"authenticate returned {kind}. Return a string, an Identity or None.")
+    return (Identity(who) if isinstance(who, str) else who) if who else None
+
+
 def check_host(site: Site, request: Request) -> str:
     """A stranger can point a name of theirs at this server. An address cannot be so pointed."""
     host = request.headers.get("host", "").lower()
     try:
         parts = urlsplit(f"//{host}")
         name, _ = parts.hostname or "", parts.port
-        if site.hosts is not None and name not in site.hosts:
+        if site.hosts is not None and site.hosts.isdisjoint((name, host)):
             ipaddress.ip_address(name)
     except ValueError:
         said = f"This server does not answer to {host[:100]!r}. Start it with --allow-host NAME."

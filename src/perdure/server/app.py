@@ -10,6 +10,8 @@ from urllib.parse import unquote
 from starlette import routing
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
@@ -18,6 +20,7 @@ from perdure.agent.agent import Agent
 from perdure.errors import ConfigError
 from perdure.server import access, openapi
 from perdure.server.access import Guest
+from perdure.server.ag_ui import runs
 from perdure.server.api import account, approvals, files, inspection, memories, stories, threads
 from perdure.server.limits import Rates, ServerLimits
 from perdure.server.pages import PAGES, refusal_page
@@ -26,7 +29,7 @@ from perdure.server.routing import Route, as_json
 from perdure.server.site import Authenticate, Site, lowered
 from perdure.server.tokens import Identity
 
-_GROUPS = (threads, approvals, inspection, memories, files, stories, account)
+_GROUPS = (threads, approvals, inspection, memories, files, stories, account, runs)
 API = [route for group in _GROUPS for route in group.route.all]
 
 POLICY = (
@@ -74,6 +77,7 @@ class App:
                 routing.Route(path, partial(self._answer, routes), methods=[*routes], name=path)
                 for path, routes in by_path.items()
             ],
+            middleware=[_sharing_with(self._site.origins)] if self._site.origins else [],
             exception_handlers={404: self._no_route, 405: self._no_route},
             lifespan=self._lifespan,
         )
@@ -108,21 +112,34 @@ class App:
             return await route.answer(guest)
         except Exception as error:
             engine = self._site.engine()
-            return self._refuse(request, refusal(error, engine.store.location if engine else ""))
+            refused = refusal(error, engine.store.location if engine else "")
+            return await self._refuse(request, refused)
 
     async def _no_route(self, request: Request, error: Any) -> Response:
         found: HTTPException = error
         said = (
             "There is no such page or route." if found.status_code == 404 else "Use another method."
         )
-        return self._refuse(request, Refused(found.status_code, said, dict(found.headers or {})))
+        refused = Refused(found.status_code, said, dict(found.headers or {}))
+        return await self._refuse(request, refused)
 
-    def _refuse(self, request: Request, refused: Refused) -> Response:
+    async def _refuse(self, request: Request, refused: Refused) -> Response:
         path = request.scope["path"].removeprefix(request.scope.get("root_path", ""))
         wants_page = "text/html" in request.headers.get("accept", "")
         if self._pages and wants_page and not path.startswith("/api/"):
-            return refusal_page(self._site, request, refused)
+            return await refusal_page(self._site, request, refused)
         return as_json(refused.problem, refused.status, refused.headers)
+
+
+def _sharing_with(origins: frozenset[str]) -> Middleware:
+    return Middleware(
+        CORSMiddleware,
+        allow_origins=sorted(origins),
+        allow_methods=["*"],
+        allow_headers=["*"],
+        allow_credentials=True,
+        expose_headers=["content-disposition", "retry-after"],
+    )
 
 
 def _path(scope: Scope) -> str:

@@ -13,9 +13,9 @@ MAX_CALLERS = 100_000  # whose rates are remembered
 class ServerLimits:
     """Sizes answer 413, and rates and counts 429."""
 
-    body_mb: int = 2
+    body_mb: float = 2
     """A JSON body, not counting a message's attachments."""
-    upload_mb: int = 50
+    upload_mb: float = 50
     """An uploaded file, or all the attachments of one message."""
     requests_per_s: float = 100
     """For each user, and for each address that brings no valid token."""
@@ -28,8 +28,10 @@ class ServerLimits:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            if not isinstance(value := getattr(self, field.name), int | float) or not value > 0:
-                raise ConfigError(f"The limit {field.name} is {value!r}. Give a number above 0.")
+            value, whole = getattr(self, field.name), field.type is int
+            if type(value) not in (int, field.type) or not 0 < value < math.inf:
+                kind = "whole number" if whole else "number"
+                raise ConfigError(f"The limit {field.name} is {value!r}. Give a {kind} above 0.")
 
 
 class Rates:

@@ -2,16 +2,19 @@
 
 import contextlib
 import socket
+import sys
 from collections.abc import Callable, Iterator
 
 import uvicorn
 
 from perdure.errors import ConfigError
 from perdure.server.app import App
+from perdure.server.responses import STALL_S
 
 REQUESTS_DRAIN_S = 5
 KEEP_ALIVE_S = 75  # longer than a proxy's, which must be the one to close first
 BACKLOG = 2048
+OPEN_FILES = (65_536, 10_240)  # the first that the system takes; the second is for macOS
 
 
 class Server(uvicorn.Server):
@@ -56,4 +59,19 @@ def listen(host: str, port: int) -> socket.socket:
         ) from None
     # Its connections inherit this. asyncio would set it only on a socket that it had made itself.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    if sys.platform == "linux":  # or what was written for a reader who has stopped is kept for ever
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, round(STALL_S * 1000))
     return listener
+
+
+def allow_many_connections() -> None:
+    """A streaming thread takes two or three files, and the usual soft limit is 1,024 or 256."""
+    if sys.platform != "win32":
+        import resource
+
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        for wanted in OPEN_FILES:
+            with contextlib.suppress(ValueError, OSError):
+                if 0 <= soft < (most := wanted if hard < 0 else min(wanted, hard)):
+                    resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+                return

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakValueDictionary
 
 from starlette.requests import Request
 
@@ -29,11 +30,16 @@ class Site:
     streams: Counter[str] = field(default_factory=Counter)  # open now, by user
     senders: set[asyncio.Task[None]] = field(default_factory=set)  # of those streams
     closing: bool = False
+    _doors: WeakValueDictionary[object, asyncio.Lock] = field(default_factory=WeakValueDictionary)
 
     def engine(self) -> Engine | None:
         """None unless `async with agent` is open on this loop."""
         engine = self.agent._blueprint.engines.get(asyncio.get_running_loop())
         return engine if engine and engine.serving else None
+
+    def door(self, user: str, thread: str) -> asyncio.Lock:
+        """Held from counting a thread's messages until one more is stored."""
+        return self._doors.setdefault((user, thread), asyncio.Lock())
 
     def close(self) -> None:
         """End every stream, since a server waits for them before it stops."""

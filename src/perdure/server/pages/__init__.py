@@ -1,14 +1,7 @@
-"""The web app: pages rendered on the server, and the files that they load."""
+"""The web app. Its pages only read: their scripts make every change through the API."""
 
-from starlette.requests import Request
-from starlette.responses import PlainTextResponse, Response
+from perdure.server.pages import assets, chat, entrance, inspector, personal, workspace
+from perdure.server.pages.entrance import refusal_page as refusal_page
 
-from perdure.server.problems import Refused
-from perdure.server.routing import Route
-from perdure.server.site import Site
-
-PAGES: list[Route] = []
-
-
-def refusal_page(site: Site, request: Request, refused: Refused) -> Response:
-    return PlainTextResponse(refused.problem.message, refused.status, refused.headers)
+_GROUPS = (assets, entrance, chat, inspector, personal, workspace)
+PAGES = [route for group in _GROUPS for route in group.route.all]

@@ -1,0 +1,35 @@
+"""Scripts and styles. Their addresses hold a hash of them all, so a browser may keep them."""
+
+import hashlib
+from functools import cache
+from importlib.resources import files
+
+from starlette.responses import Response
+
+from perdure.errors import NotFound
+from perdure.server.access import Guest
+from perdure.server.routing import Id, Routes
+
+route = Routes("Pages")
+
+# Not the system's own table, in which Windows may call a script plain text.
+_TYPES = {"js": "text/javascript", "css": "text/css", "svg": "image/svg+xml"}
+
+
+@route("GET", "/static/{version}/{name}", level="anyone")
+async def asset(guest: Guest, version: Id, name: Id) -> Response:
+    if name not in _files():
+        raise NotFound("There is no such file.")
+    headers = {"cache-control": "max-age=31536000, immutable"} if version == fingerprint() else {}
+    return Response(_files()[name], 200, headers, _TYPES[name.rpartition(".")[2]])
+
+
+@cache
+def _files() -> dict[str, bytes]:
+    found = sorted((files(__package__) / "static").iterdir(), key=lambda file: file.name)
+    return {file.name: file.read_bytes() for file in found if file.name.endswith((*_TYPES,))}
+
+
+@cache
+def fingerprint() -> str:
+    return hashlib.sha256(b"".join(_files().values())).hexdigest()[:12]

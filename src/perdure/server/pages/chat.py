@@ -1,0 +1,169 @@
+"""The chat page, the stream that keeps it current, and search."""
+
+import asyncio
+import contextlib
+import time
+from bisect import bisect_right
+from collections.abc import AsyncGenerator
+from itertools import takewhile
+from typing import Annotated, Any, NamedTuple
+
+import msgspec
+from msgspec import Meta
+from starlette.responses import Response
+
+from perdure.agent.inputs import new_thread_id
+from perdure.agent.memories import Remembered, described
+from perdure.components.memory.book import read_book
+from perdure.core import events as ev
+from perdure.core.log import THREAD, LogInfo
+from perdure.core.text import excerpt
+from perdure.server import updates
+from perdure.server.access import Visit
+from perdure.server.api import threads
+from perdure.server.following import Place, follow
+from perdure.server.pages.conversation import Conversation, Piece, Written
+from perdure.server.pages.drawing import for_user, page, template
+from perdure.server.responses import EVENTS, Stream, event
+from perdure.server.routing import Cursor, Id, Number, Routes
+
+route = Routes("Pages")
+
+EXCHANGES = 30  # shown at first, and added by "earlier"
+MOST_EXCHANGES = 300
+FRAME_S = 0.05  # between two drawings of a reply under way
+RESTS = 8  # times as long as a drawing took, so that no long reply takes over the processor
+TITLES_SEARCHED = 200
+EXCERPT_CHARS = 300
+
+
+class Notice(NamedTuple):
+    """A memory that a turn changed. It is `latest` unless something has changed it since."""
+
+    memory: Remembered
+    latest: bool
+
+
+@route("GET", "/")
+async def new_thread(visit: Visit) -> Response:
+    return await _chat(visit, new_thread_id(), None, Conversation(), 0)
+
+
+@route("GET", "/threads/{id}")
+async def thread(
+    visit: Visit, id: Id, at: Number | None = None, message: Id | None = None
+) -> Response:
+    """It ends with the latest message, and goes back to the one `at` a position or of that id."""
+    store, log, talk = visit.engine.store, await visit.log(id), Conversation()
+    async with contextlib.aclosing(store.scan(log.id)) as records:
+        async for record in records:
+            if record.seq > log.head:
+                break
+            if update := updates.update_for(record, log):
+                talk.apply(update)
+    if message and (found := await store.find(log.id, ev.message_key(message))):
+        at = found.seq
+    return await _chat(visit, id, log, talk, at or 0)
+
+
+async def _chat(
+    visit: Visit, id: str, log: LogInfo | None, talk: Conversation, at: int
+) -> Response:
+    seqs = list(talk.exchanges)
+    sought = max(0, bisect_right(seqs, at) - 1) if at else len(seqs)
+    start = max(0, min(sought, len(seqs) - EXCHANGES))
+    end = start + MOST_EXCHANGES
+    return await page(
+        visit,
+        "chat",
+        **_values(visit, id, log),
+        row=log and await threads.row_of(visit, log),
+        talk=talk,
+        shown=[talk.exchanges[seq] for seq in seqs[start:end]],
+        sought=seqs[sought] if sought < len(seqs) else None,
+        earlier=seqs[max(0, start - EXCHANGES)] if start else None,
+        later=seqs[end] if end < len(seqs) else None,
+        models=threads.model_ids(visit),
+    )
+
+
+@route("GET", "/threads/{id}/live", gives=EVENTS)
+async def live(visit: Visit, id: Id, after: str = "") -> Response:
+    """Pieces of HTML for a page that shows the thread up to position `after`."""
+    log = await visit.log(id)
+    seen = Place.read(after, log).seq
+    macros: Any = await template("conversation").make_module_async(
+        for_user(visit) | _values(visit, id, log)
+    )
+    painter = _Painter(macros)
+
+    async def chunks() -> AsyncGenerator[bytes]:
+        talk = Conversation()
+        async with contextlib.aclosing(follow(visit.engine, log, Place())) as batches:
+            async for batch in batches:
+                frame: dict[str, Any] = {}
+                for place, update in batch:
+                    talk.apply(update)
+                    if place.seq <= seen and not isinstance(update, updates.Delta):
+                        talk.changed.clear()
+                    elif isinstance(update, updates.Erased | updates.Rewound | updates.Renamed):
+                        frame["stale"] = True
+                began = time.monotonic()
+                if frame or talk.changed:
+                    frame["patches"] = [await painter.patch(p) for p in talk.changed.values()]
+                    frame |= {"meter": str(await macros.meter(talk)), "busy": talk.busy}
+                    rest_s = max(FRAME_S, RESTS * (time.monotonic() - began))
+                    yield event(msgspec.json.encode(frame), id=batch[-1][0].seq)
+                    if isinstance(batch[-1][1], updates.Delta):
+                        await asyncio.sleep(min(rest_s, 1))
+                talk.forget_shown()
+
+    return Stream(visit, chunks())
+
+
+class _Painter:
+    """Of a reply under way, it sends only the lines of HTML from the first that has changed."""
+
+    def __init__(self, macros: Any) -> None:
+        self._macros = macros
+        self._draft: tuple[str, list[str]] = ("", [])
+
+    async def patch(self, piece: Piece) -> dict[str, Any]:
+        lines, kept = str(await self._macros.draw(piece)).split("\n"), 0
+        if isinstance(piece, Written):
+            pairs = zip(self._draft[1] if self._draft[0] == piece.id else (), lines, strict=False)
+            kept = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+            self._draft = (piece.id, lines)
+        return {"id": piece.id, "parent": piece.parent, "kept": kept, "lines": lines[kept:]}
+
+
+def _values(visit: Visit, id: str, log: LogInfo | None) -> dict[str, Any]:
+    async def notices(ids: tuple[str, ...]) -> list[Notice]:
+        book = await read_book(visit.engine.store, visit.user)
+        items = [book.items[one] for one in dict.fromkeys(ids) if one in book.items]
+        return [
+            Notice(described(book, item), bool(item.latest and item.latest.event.thread == id))
+            for item in items
+            if item.superseded_by not in ids
+        ]
+
+    writable = log is None or (not log.parent and log.agent in ("", visit.site.agent.name))
+    return {"thread": id, "writable": writable, "notices": notices}
+
+
+@route("GET", "/search")
+async def search(
+    visit: Visit, q: Annotated[str, Meta(max_length=2000)] = "", cursor: Cursor = ""
+) -> Response:
+    """With no words to look for, it lists every thread."""
+    if not (q := q.strip()):
+        listed = await threads.list_threads(visit, cursor=cursor)
+        return await page(visit, "search", q=q, named=listed.items, hits=[], next=listed.next)
+    rows = [] if cursor else (await threads.list_threads(visit, TITLES_SEARCHED)).items
+    found, hits = await threads.search(visit, q, limit=20, cursor=cursor), []
+    for hit in found.items:
+        if log := await visit.engine.store.find_log(THREAD, visit.user, hit.thread):
+            title = (await threads.row_of(visit, log)).title
+            hits.append((hit, title, excerpt(hit.text, q, EXCERPT_CHARS)))
+    named = [row for row in rows if q.casefold() in row.title.casefold()]
+    return await page(visit, "search", q=q, named=named, hits=hits, next=found.next)

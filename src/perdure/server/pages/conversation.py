@@ -1,0 +1,274 @@
+"""A thread as the chat page shows it: a fold of its updates.
+
+Every piece has an id, which is its element's. `apply` notes the pieces that changed, and only
+those are sent to a page that is open.
+"""
+
+from dataclasses import dataclass, field
+from typing import ClassVar
+
+from perdure.server import updates as up
+
+
+@dataclass(eq=False, slots=True)
+class Piece:
+    """`macro` names what draws it, and `parent` the element that it is added to."""
+
+    macro: ClassVar[str]
+    id: str
+    parent: str
+    seq: int
+
+
+@dataclass(eq=False, slots=True)
+class Said(Piece):
+    """A message that steered a turn."""
+
+    macro = "steering"
+    message: up.UserMessage
+
+
+@dataclass(eq=False, slots=True)
+class Written(Piece):
+    """What one request brought, or has brought so far."""
+
+    macro = "written"
+    text: str = ""
+    reasoning: str = ""
+    done: bool = False
+    setback: up.Discarded | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Called(Piece):
+    macro = "called"
+    call: up.Call
+    result: up.ToolResult | None = None
+    query: str = ""
+    child: up.ChildStarted | None = None
+
+
+@dataclass(eq=False, slots=True)
+class Ask(Piece):
+    """It is `moot` if its turn ended first."""
+
+    macro = "ask"
+    asked: up.Asked
+    decided: up.Decided | None = None
+    moot: bool = False
+
+
+@dataclass(eq=False, slots=True)
+class Cut(Piece):
+    macro = "cut"
+    summary: str
+
+
+@dataclass(eq=False, slots=True)
+class Ending(Piece):
+    """How a turn stands, and what follows its answer."""
+
+    macro = "ending"
+    message_id: str | None
+    status: str
+    compacting: bool = False
+    failure: up.TurnFailed | None = None
+    ended: up.TurnEnded | None = None
+    rated: up.Rated | None = None
+    questions: tuple[str, ...] = ()
+    memories: tuple[str, ...] = ()
+
+
+@dataclass(eq=False, slots=True)
+class Exchange(Piece):
+    """A message and all that came of it. History that was imported may begin with no message."""
+
+    macro = "exchange"
+    message: up.UserMessage | None
+    ending: Ending
+    pieces: list[Piece] = field(default_factory=list)
+    gone: bool = False
+
+
+class Conversation:
+    def __init__(self) -> None:
+        self.exchanges: dict[int, Exchange] = {}
+        self.changed: dict[str, Piece] = {}
+        self.tokens, self.window = 0, 0  # of the context
+        self._unfinished: set[int] = set()
+        self._joined: dict[int, Exchange] = {}  # by a steering message's position
+        self._current: Exchange | None = None
+        self._written: Written | None = None
+        self._calls: dict[str, Called] = {}
+        self._asks: dict[str, Ask] = {}
+        self._query = ""
+
+    @property
+    def busy(self) -> bool:
+        """Whether there is a turn to stop."""
+        return bool(self._unfinished)
+
+    def forget_shown(self) -> None:
+        """Drop what a page has been sent and no later update can change."""
+        self.changed.clear()
+        for exchange in reversed(self.exchanges.values()):
+            if exchange.seq in self._unfinished or exchange is self._current:
+                continue
+            if not (exchange.message or exchange.pieces):
+                break
+            exchange.message, exchange.pieces = None, []
+
+    def apply(self, update: up.Delta | up.Recorded) -> None:
+        match update:
+            case up.UserMessage():
+                self._begin(update.seq, update)
+            case up.TurnStarted() | up.TurnResumed():
+                self._current = self.exchanges[update.turn]
+                self._stand(update.turn, "running").failure = None
+            case up.TurnJoined():
+                self._join(update)
+            case up.Waiting():
+                self._stand(update.turn, "waiting")
+            case up.TurnFailed():
+                self._stand(update.turn, "failed").failure = update
+                self._end_writing()
+            case up.TurnEnded():
+                self._end(update)
+            case up.Suggestions() if ending := self._ending(update.turn):
+                ending.questions = update.questions
+            case up.MemoriesChanged() if ending := self._ending(update.turn):
+                ending.memories = (*ending.memories, *update.memories)
+            case up.Rated() if ending := self._ending(update.turn):
+                ending.rated = update
+            case up.Rewound():
+                self._drop({s for s in self.exchanges if s >= update.first} | {*update.also})
+                if last := self._current:  # an edit of a steering message cuts into a turn
+                    last.pieces = [piece for piece in last.pieces if piece.seq < update.first]
+            case up.Forked():
+                self._drop(set(self._unfinished))
+            case _:
+                self._step(update)
+
+    def _step(self, update: up.Delta | up.Recorded) -> None:
+        match update:
+            case up.RequestSent():
+                self._end_writing()
+                self._written = Written(*self._place("w", update.seq))
+                self._add(self._written)
+                self._compacting(False)
+                self.tokens, self.window = update.tokens, update.window or 0
+            case up.Delta() if (written := self._written) and not written.done:
+                setattr(written, update.channel, getattr(written, update.channel) + update.text)
+                self._touch(written)
+            case up.Reply():
+                self._reply(update)
+            case up.Discarded() if written := self._written:
+                written.text = update.partial if update.cause == "interrupted" else ""
+                written.reasoning, written.done, written.setback = "", True, update
+                self._touch(written)
+            case up.QueryRan():
+                self._query = update.result
+            case up.ToolResult() if self._calls:
+                if called := self._calls.pop(update.call or next(iter(self._calls)), None):
+                    called.result, called.query, self._query = update, self._query, ""
+                    self._touch(called)
+            case up.ChildStarted() if called := self._calls.get(update.call):
+                called.child = update
+                self._touch(called)
+            case up.Asked():
+                self._asks[update.pending.id] = ask = Ask(*self._place("a", update.seq), update)
+                self._add(ask)
+            case up.Decided() if open_ask := self._asks.pop(update.id, None):
+                open_ask.decided = update
+                self._touch(open_ask)
+                if self._current and self._current.ending.status == "waiting":
+                    self._stand(self._current.seq, "waiting" if self._asks else "running")
+            case up.Compacting():
+                self._compacting(True)
+            case up.Compacted():
+                self._add(Cut(*self._place("k", update.seq), update.summary))
+                self._compacting(False)
+
+    def _begin(self, seq: int, message: up.UserMessage | None) -> Exchange:
+        imported = message is None or message.imported
+        id, status = message.message_id if message else None, "imported" if imported else "queued"
+        ending = Ending(f"e{seq}", f"x{seq}", seq, id, status)
+        self.exchanges[seq] = exchange = Exchange(f"x{seq}", "log", seq, message, ending)
+        if imported:
+            self._current, self._written = exchange, None
+        else:
+            self._unfinished.add(seq)
+        self._touch(exchange)
+        return exchange
+
+    def _join(self, update: up.TurnJoined) -> None:
+        if message := self.exchanges[update.message].message:
+            self._add(Said(*self._place("m", update.seq), message))
+        self._joined[update.message] = self.exchanges[update.turn]
+        self._drop({update.message})
+
+    def _reply(self, reply: up.Reply) -> None:
+        if (written := self._written) is None or written.done:
+            self._add(written := Written(*self._place("w", reply.seq)))
+        written.text, written.reasoning, written.done = reply.text, reply.reasoning, True
+        self._touch(written)
+        self._calls = {c.id: Called(f"c{c.id}", written.parent, reply.seq, c) for c in reply.calls}
+        for called in self._calls.values():
+            self._add(called)
+        self.tokens = reply.usage.input_tokens + reply.usage.output_tokens or self.tokens
+
+    def _end(self, update: up.TurnEnded) -> None:
+        if update.turn not in self.exchanges:
+            return
+        self._stand(update.turn, update.status).ended = update
+        if self._current and self._current.seq == update.turn:
+            self._end_writing()
+            for ask in self._asks.values():
+                ask.moot = True
+                self._touch(ask)
+            self._asks = {}
+
+    def _end_writing(self) -> None:
+        """A reply that never came, as when its process died, leaves nothing."""
+        if (written := self._written) and not written.done:
+            written.text, written.reasoning, written.done = "", "", True
+            self._touch(written)
+
+    def _stand(self, turn: int, status: str) -> Ending:
+        ending = self.exchanges[turn].ending
+        ending.status, ending.compacting = status, False
+        if status in ("running", "waiting"):
+            self._unfinished.add(turn)
+        else:
+            self._unfinished.discard(turn)
+        self._touch(ending)
+        return ending
+
+    def _compacting(self, now: bool) -> None:
+        if self._current and self._current.ending.compacting != now:
+            self._current.ending.compacting = now
+            self._touch(self._current.ending)
+
+    def _ending(self, seq: int) -> Ending | None:
+        if exchange := self.exchanges.get(seq) or self._joined.get(seq):
+            self._touch(exchange.ending)
+        return exchange.ending if exchange and not exchange.gone else None
+
+    def _drop(self, seqs: set[int]) -> None:
+        for seq in seqs & self.exchanges.keys():
+            (exchange := self.exchanges.pop(seq)).gone = True
+            self._touch(exchange)
+        self._unfinished -= seqs
+        if self._current and self._current.gone:
+            self._current = next(reversed(self.exchanges.values()), None)
+
+    def _place(self, letter: str, seq: int) -> tuple[str, str, int]:
+        return f"{letter}{seq}", f"p{(self._current or self._begin(seq, None)).seq}", seq
+
+    def _add(self, piece: Piece) -> None:
+        if self._current:
+            self._current.pieces.append(piece)
+        self._touch(piece)
+
+    def _touch(self, piece: Piece) -> None:
+        self.changed[piece.id] = piece

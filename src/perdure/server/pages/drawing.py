@@ -1,0 +1,101 @@
+"""Templates, and what all of them are given. They escape every value unless it is `Markup`."""
+
+import json
+from datetime import datetime
+from functools import cache, partial
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+from markupsafe import Markup
+from starlette.responses import HTMLResponse, Response
+
+from perdure.core.log import THREAD
+from perdure.core.text import clean, clip, one_line
+from perdure.server.access import Visit
+from perdure.server.api.threads import row_of
+from perdure.server.pages import assets
+from perdure.server.routing import segment
+
+RECENT_THREADS = 40
+
+_LISTING = '<div class="listing"><button class="plain small" data-copy-code>Copy</button><pre>'
+
+
+def address(base: str, *segments: object, **query: object) -> str:
+    given = urlencode({name: value for name, value in query.items() if value is not None})
+    return f"{base}/{'/'.join(map(segment, segments))}{'?' * bool(given)}{given}"
+
+
+def template(name: str) -> jinja2.Template:
+    return _environment().get_template(f"{name}.html")
+
+
+def for_anyone(base: str) -> dict[str, Any]:
+    url = partial(address, base)
+    return {"url": url, "asset": partial(url, "static", assets.fingerprint())}
+
+
+def for_user(visit: Visit) -> dict[str, Any]:
+    async def markdown(text: str, figures: bool = True) -> Markup:
+        html = await visit.html(text, figures=figures)  # in which a tag is never the text's own
+        return Markup(html.replace("<pre>", _LISTING).replace("</pre>", "</pre></div>"))
+
+    return for_anyone(visit.base) | {"markdown": markdown, "who": visit.identity}
+
+
+async def page(visit: Visit, name: str, /, **values: Any) -> Response:
+    """A page inside the frame that holds the list of threads."""
+    site, store = visit.site, visit.engine.store
+    logs = await store.page_logs(THREAD, visit.user, None, RECENT_THREADS + 1)
+    frame = {
+        "agent": site.agent.name,
+        "recent": [await row_of(visit, log) for log in logs[:RECENT_THREADS]],
+        "more_threads": len(logs) > RECENT_THREADS,
+        "mounted": {part.name for part in site.agent._blueprint.mount.components},
+        "own_sign_in": site.authenticate is None,
+        "limits": site.limits,
+    }
+    return HTMLResponse(await template(name).render_async(for_user(visit) | frame | values))
+
+
+@cache
+def _environment() -> jinja2.Environment:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        autoescape=True,
+        enable_async=True,
+        auto_reload=False,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        undefined=jinja2.StrictUndefined,
+    )
+    environment.filters |= {
+        "clip": clip,
+        "one_line": one_line,
+        "number": "{:,}".format,
+        "json": _json,
+        "money": _money,
+        "size": _size,
+        "time": _time,
+    }
+    return environment
+
+
+def _json(value: Any, indent: int | None = None) -> str:
+    return clean(json.dumps(value, ensure_ascii=False, indent=indent))
+
+
+def _money(dollars: float | None) -> str:
+    return "unknown" if dollars is None else f"${dollars:,.{2 if dollars >= 1 else 4}f}"
+
+
+def _size(count: int) -> str:
+    return str(jinja2.filters.do_filesizeformat(count)).replace("Bytes", "B").replace("Byte", "B")
+
+
+def _time(at: datetime, shape: str = "day") -> Markup:
+    """In UTC, until a script puts it in the reader's own zone."""
+    shown = f"{at:%H:%M:%S}" if shape == "clock" else f"{at:%Y-%m-%d %H:%M}"
+    tag = Markup('<time datetime="{}" data-shape="{}">{} UTC</time>')
+    return tag.format(at.isoformat(), shape, shown)

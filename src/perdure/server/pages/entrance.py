@@ -1,0 +1,94 @@
+"""Signing a browser in and out, and the page that says why a request was refused."""
+
+import contextlib
+import re
+from urllib.parse import parse_qsl
+
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+
+from perdure.errors import NotFound
+from perdure.server import tokens
+from perdure.server.access import Guest
+from perdure.server.pages.drawing import for_anyone, template
+from perdure.server.problems import Refused
+from perdure.server.routing import Routes
+from perdure.server.site import Site
+
+route = Routes("Pages")
+
+DAYS = 30  # that a browser stays signed in
+_OWN_PATH = re.compile(r"/(?![/\\])[!-~]*")  # a browser takes // and /\ for another site
+
+
+@route("GET", "/sign-in", level="anyone")
+async def follow_link(guest: Guest, code: str = "") -> Response:
+    _require_tokens(guest)
+    if (who := guest.site.links.get(code)) is None:
+        said = "That link is from an earlier start of the server. Use the one that it printed last."
+        return await _form(guest.base, said if code else "", "", 401 if code else 200)
+    if await guest.identify() == who:
+        return RedirectResponse(f"{guest.base}/", 303)
+    token = await tokens.issue(guest.engine.store, who, label="browser", days=DAYS, browser=True)
+    return _signed_in(guest, token, "")
+
+
+@route("POST", "/sign-in", level="anyone")
+async def give_token(guest: Guest, body: bytes) -> Response:
+    _require_tokens(guest)
+    given = dict(parse_qsl(body.decode("latin-1")))
+    token, onward = given.get("token", "").strip(), given.get("next", "")
+    if not await tokens.check(guest.engine.store, token):
+        said = "That token is not valid. It may have been revoked, or have expired."
+        return await _form(guest.base, said, onward, 401)
+    return _signed_in(guest, token, onward)
+
+
+@route("POST", "/sign-out", level="anyone")
+async def sign_out(guest: Guest) -> Response:
+    """A token that was pasted in may be in use elsewhere, so it is only dropped."""
+    _require_tokens(guest)
+    store, token = guest.engine.store, guest.request.cookies.get(guest.cookie, "")
+    if await guest.identify() and (issued := await tokens.check(store, token)) and issued.browser:
+        with contextlib.suppress(NotFound):
+            await tokens.revoke(store, token)
+    response = RedirectResponse(f"{guest.base}/sign-in", 303)
+    response.delete_cookie(guest.cookie, path=guest.base or "/")
+    return response
+
+
+async def refusal_page(site: Site, request: Request, refused: Refused) -> Response:
+    base = request.scope.get("root_path", "").rstrip("/")
+    if refused.status == 401 and not site.authenticate:
+        onward = request.scope.get("raw_path", b"").decode("latin-1")
+        query = request.scope["query_string"].decode("latin-1")
+        return await _form(base, "", f"{onward}{'?' * bool(query)}{query}", 401)
+    html = await template("refused").render_async(for_anyone(base), refused=refused)
+    return HTMLResponse(html, refused.status, refused.headers)
+
+
+async def _form(base: str, fault: str, onward: str, status: int) -> Response:
+    html = await template("sign-in").render_async(for_anyone(base), fault=fault, next=onward)
+    return HTMLResponse(html, status, {"www-authenticate": "Bearer"} if status == 401 else None)
+
+
+def _signed_in(guest: Guest, token: str, onward: str) -> Response:
+    request = guest.request
+    response = RedirectResponse(onward if _OWN_PATH.fullmatch(onward) else f"{guest.base}/", 303)
+    schemes = (request.url.scheme, request.headers.get("x-forwarded-proto"))
+    # Lax, so that a link from elsewhere opens signed in. Every change checks its Origin too.
+    response.set_cookie(
+        guest.cookie,
+        token,
+        DAYS * 86_400,
+        path=guest.base or "/",
+        secure="https" in schemes or request.headers.get("origin", "").startswith("https:"),
+        httponly=True,
+        samesite="lax",
+    )
+    return response
+
+
+def _require_tokens(guest: Guest) -> None:
+    if guest.site.authenticate:
+        raise NotFound("The application that holds this one signs its users in and out.")

@@ -1,0 +1,73 @@
+"""A thread's timeline, the size of its context by step, and the explanation of any request."""
+
+from typing import NamedTuple
+
+from starlette.responses import Response
+
+from perdure.agent.history import moment
+from perdure.agent.timeline import describe, type_name
+from perdure.core import events as ev
+from perdure.core.usage import Usage
+from perdure.server.access import Visit
+from perdure.server.api.inspection import ModelRequest, requests_of
+from perdure.server.api.threads import row_of
+from perdure.server.pages.drawing import page
+from perdure.server.routing import Id, Number, Routes
+
+route = Routes("Pages")
+
+EVENTS = 200  # on one page
+BARS = 200
+
+
+class Bar(NamedTuple):
+    """The largest request of a run of steps, which is one step unless there are very many."""
+
+    request: ModelRequest
+    tokens: int
+    compacted: bool
+
+
+@route("GET", "/threads/{id}/inspect")
+async def inspect(
+    visit: Visit, id: Id, request: Number | None = None, first: Number | None = None
+) -> Response:
+    log, requests = await visit.log(id), await requests_of(visit, id)
+    explained = await visit.own.explain(id, call=request) if request else None
+    near = explained.seq if explained else 1
+    first = first or (near - 1) // EVENTS * EVENTS + 1
+    by_number = {one.number: one for one in requests}
+    events = [
+        (
+            *(record.seq, moment(record.at_ms), type_name(record), describe(record.event)),
+            by_number.get(record.event.ordinal) if type(record.event) is ev.ModelCalled else None,
+        )
+        for record in await visit.engine.store.read(log.id, first - 1, limit=EVENTS)
+    ]
+    steps = [one for one in requests if not one.purpose]
+    return await page(
+        visit,
+        "inspector",
+        thread=id,
+        row=await row_of(visit, log),
+        usage=sum((one.usage for one in requests if one.usage), Usage()),
+        requests=requests,
+        steps=len(steps),
+        bars=bars(steps),
+        explained=explained,
+        events=events,
+        earlier=max(1, first - EVENTS) if first > 1 else None,
+        later=first + EVENTS if first + EVENTS <= log.head else None,
+    )
+
+
+def bars(steps: list[ModelRequest]) -> list[Bar]:
+    size, found = max(1, -(-len(steps) // BARS)), []
+    for start in range(0, len(steps), size):
+        largest = max(run := steps[start : start + size], key=_tokens)
+        found.append(Bar(largest, _tokens(largest), any(step.compacted for step in run)))
+    return found
+
+
+def _tokens(request: ModelRequest) -> int:
+    return (request.usage.input_tokens if request.usage else 0) or request.tokens

@@ -1,0 +1,52 @@
+"""The pages of a user's memories, of what waits for them, and of their account."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+from starlette.responses import Response
+
+from perdure.components.memory.book import IN_FORCE
+from perdure.server.access import Visit
+from perdure.server.api.threads import row_of
+from perdure.server.pages.drawing import page
+from perdure.server.routing import PAGE_ITEMS, Cursor, Routes, paged
+
+route = Routes("Pages")
+
+
+@route("GET", "/memory")
+async def memory(
+    visit: Visit,
+    which: Literal["active", "pending", "past"] = "active",
+    q: Annotated[str, Meta(max_length=200)] = "",
+    cursor: Cursor = "",
+) -> Response:
+    every = (await visit.own.memories(which="all"))[::-1]
+    groups = {
+        "active": [one for one in every if one.status in IN_FORCE],
+        "pending": [one for one in every if one.status in ("pending", "questioned")],
+        "past": [one for one in every if one.status not in (*IN_FORCE, "pending")],
+    }
+    matching = [one for one in groups[which] if q.strip().casefold() in one.text.casefold()]
+    return await page(
+        visit,
+        "memory",
+        which=which,
+        q=q,
+        counts={name: len(group) for name, group in groups.items()},
+        memories=paged(matching, cursor, PAGE_ITEMS),
+        on=await visit.own.memory_is_on(),
+    )
+
+
+@route("GET", "/approvals")
+async def approvals(visit: Visit, cursor: Cursor = "") -> Response:
+    waiting = paged([*await visit.own.pending(), *await visit.for_operator()], cursor, PAGE_ITEMS)
+    own = {one.thread for one in waiting.items if one.user == visit.user}
+    titles = {id: (await row_of(visit, await visit.log(id))).title for id in own}
+    return await page(visit, "approvals", waiting=waiting, titles=titles)
+
+
+@route("GET", "/account")
+async def account(visit: Visit) -> Response:
+    return await page(visit, "account")

@@ -1,0 +1,80 @@
+// Forms and buttons that call the API. They are declared in the templates:
+//   data-api      the method and the address
+//   data-json     fields of the body, to which a form adds its own
+//   data-confirm  a question to ask first
+//   data-then     "refresh" (the default), "none", or an address, in which {id} is the answer's
+
+import { byId, on, refresh, toast } from "./page.js";
+
+const READERS = { json: readJson, crlf: (text) => text.replaceAll("\n", "\r\n") };
+
+export async function call(method, url, body) {
+  const request = body instanceof Blob ? { body } : {
+    body: JSON.stringify(body),
+    headers: { "content-type": "application/json" },
+  };
+  const response = await fetch(url, { method, ...request }).catch(() => {
+    throw new Error("The server is out of reach. Try again.");
+  });
+  const answer = await response.json().catch(() => ({}));
+  if (response.status === 401) throw new Error("You are signed out. Reload the page to sign in.");
+  if (!response.ok) throw new Error(answer.message ?? `The server answered ${response.status}.`);
+  return answer;
+}
+
+function readJson(text) {
+  try {
+    // A number keeps its digits, which a float might not hold.
+    const exact = (_, value, at) => (typeof value === "number" && JSON.rawJSON?.(at.source)) || value;
+    return JSON.parse(text, exact);
+  } catch (error) {
+    throw new Error(`That is not JSON: ${error.message}`);
+  }
+}
+
+function bodyOf(element) {
+  const body = JSON.parse(element.dataset.json ?? "{}");
+  for (const field of element.elements ?? []) {
+    if (field.name) body[field.name] = (READERS[field.dataset.as] ?? String)(field.value);
+  }
+  return body;
+}
+
+function confirmed(question) {
+  const dialog = byId("confirm");
+  byId("question").textContent = question;
+  dialog.returnValue = "";
+  dialog.showModal();
+  return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
+}
+
+async function act(element) {
+  const { api, confirm, then = "refresh" } = element.dataset;
+  if (element.ariaBusy || (confirm && !(await confirmed(confirm)))) return;
+  element.ariaBusy = "true";
+  try {
+    const answer = await call(...api.split(" "), bodyOf(element));
+    element.closest("details.menu, details.editor")?.removeAttribute("open");
+    delete element.dataset.guarded;
+    if (then === "refresh") await refresh().then(() => element.reset?.());
+    else if (then !== "none") location.assign(then.replace("{id}", encodeURIComponent(answer.id)));
+  } catch (error) {
+    toast(error.message);
+  } finally {
+    element.ariaBusy = null;
+  }
+}
+
+on("click", "button[data-api]", act);
+on("submit", "form[data-api]", (form, event) => {
+  event.preventDefault();
+  act(form);
+});
+on("keydown", "form[data-api] textarea", (field, event) => {
+  if (event.key === "Enter" && (event.ctrlKey || event.metaKey)) field.form.requestSubmit();
+});
+
+addEventListener("beforeunload", (event) => {
+  const field = document.querySelector("form[data-guarded] textarea");
+  if (field && field.value !== field.defaultValue.replaceAll("\r\n", "\n")) event.preventDefault();
+});

@@ -1,0 +1,87 @@
+// Bringing the page up to date with HTML from the server, while keeping focus, typing and folds.
+
+const DAY = { day: "numeric", month: "short", year: "numeric", hour: "numeric", minute: "2-digit" };
+const SHAPES = { day: DAY, clock: { timeStyle: "medium" } };
+const REFRESHED = ["threads", "bar", "content"];
+
+export const byId = (id) => document.getElementById(id);
+
+export function on(type, selector, handle) {
+  const listen = (event) => {
+    const element = event.target.closest?.(selector);
+    if (element) handle(element, event);
+  };
+  document.addEventListener(type, listen, type === "toggle"); // which does not bubble
+}
+
+export function localise(root) {
+  for (const time of root.querySelectorAll("time[data-shape]")) {
+    time.textContent = new Date(time.dateTime).toLocaleString([], SHAPES[time.dataset.shape]);
+  }
+  return root;
+}
+
+export function parse(html) {
+  const template = document.createElement("template");
+  template.innerHTML = html;
+  return localise(template.content).firstElementChild;
+}
+
+export function morph(old, next) {
+  if (old.isEqualNode(next)) return;
+  if (!(old instanceof Element) || old.nodeName !== next.nodeName) return old.replaceWith(next);
+  for (const name of new Set([...old.getAttributeNames(), ...next.getAttributeNames()])) {
+    const value = next.getAttribute(name);
+    if (name === "open" || value === old.getAttribute(name)) continue;
+    if (value === null) old.removeAttribute(name);
+    else old.setAttribute(name, value);
+  }
+  if (old.dataset.load) return; // its content is fetched apart
+  const named = new Map([...old.children].map((child) => [child.id, child]));
+  const wanted = new Set([...next.children].map((child) => child.id));
+  let at = old.firstChild;
+  for (const child of [...next.childNodes]) {
+    while (at?.id && !wanted.has(at.id)) at = drop(at);
+    const match = child.id ? named.get(child.id) : at?.id ? null : at;
+    if (match && match === at) at = at.nextSibling;
+    else old.insertBefore(match ?? child, at);
+    if (match) morph(match, child);
+  }
+  while (at) at = drop(at);
+}
+
+function drop(node) {
+  const next = node.nextSibling;
+  node.remove();
+  return next;
+}
+
+export async function load(url) {
+  const response = await fetch(url, { headers: { accept: "text/html" } });
+  const page = new DOMParser().parseFromString(await response.text(), "text/html");
+  return response.ok ? localise(page) : null;
+}
+
+let refreshes = 0;
+
+export async function refresh() {
+  const mine = ++refreshes;
+  document.dispatchEvent(new Event("refreshing"));
+  try {
+    const page = await load(location.href);
+    if (mine !== refreshes) return;
+    if (!page) return location.reload(); // which says what is wrong
+    for (const id of REFRESHED) morph(byId(id), page.getElementById(id));
+    document.title = page.title;
+  } finally {
+    if (mine === refreshes) document.dispatchEvent(new Event("refreshed"));
+  }
+}
+
+let toastTimer;
+
+export function toast(message) {
+  byId("toast").textContent = message;
+  clearTimeout(toastTimer);
+  toastTimer = setTimeout(() => byId("toast").replaceChildren(), 2500 + 60 * message.length);
+}

@@ -1,0 +1,118 @@
+"""The pages of files, stories and query results."""
+
+from functools import partial
+
+from markupsafe import Markup
+from starlette.responses import HTMLResponse, Response
+
+from perdure.components import documents
+from perdure.components.results import find_result
+from perdure.components.stories.blocks import Table
+from perdure.components.stories.page import heading
+from perdure.components.stories.rendering import table
+from perdure.core.text import diff
+from perdure.errors import InputError, NotFound
+from perdure.models.attachments import sniff
+from perdure.models.providers import IMAGES
+from perdure.runtime.workers import in_thread
+from perdure.server.access import Visit
+from perdure.server.api.stories import querier
+from perdure.server.pages.drawing import page
+from perdure.server.routing import PAGE_ITEMS, Cursor, Id, Limit, Number, Routes, paged
+
+route = Routes("Pages")
+
+MAX_CHARS = 500_000  # of a file that is shown, edited or compared
+_STORY_POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
+
+
+@route("GET", "/files")
+async def files(visit: Visit, cursor: Cursor = "") -> Response:
+    return await page(visit, "files", files=paged(await visit.own.files(), cursor, PAGE_ITEMS))
+
+
+@route("GET", "/files/{path}")
+async def file(
+    visit: Visit,
+    path: str,
+    version: Number | None = None,
+    compare: Number | None = None,
+    edit: bool = False,
+) -> Response:
+    """`compare` is another version, to show the changes from."""
+    versions = await visit.own.file_versions(path)
+    data = await visit.own.read_bytes(path, version=version)
+    shown = next((one for one in versions if one.version == version), versions[-1])
+    image, text, fault, changes = sniff(data) in IMAGES, "", "", None
+    try:
+        text = "" if image else await in_thread(partial(documents.to_text, path, data))
+        if compare:
+            old = await visit.own.read_file(path, version=compare)
+            if max(len(old), len(text)) > MAX_CHARS:
+                raise InputError(f"Only versions of up to {MAX_CHARS:,} characters are compared.")
+            changes = await in_thread(partial(diff, old, text, compare, shown.version))
+    except InputError as error:
+        fault = str(error)
+    plain = not (image or fault or documents.suffix(path) in documents.CONVERTED)
+    editable = plain and len(text) <= MAX_CHARS
+    return await page(
+        visit,
+        "file",
+        file=shown,
+        versions=versions,
+        image=image,
+        fault=fault,
+        text=text[:MAX_CHARS],
+        cut=len(text) > MAX_CHARS,
+        editable=editable,
+        source=data.decode() if edit and editable else None,
+        compare=compare,
+        changes=changes,
+    )
+
+
+@route("GET", "/stories")
+async def stories(visit: Visit, cursor: Cursor = "") -> Response:
+    found = paged(await visit.own.stories(), cursor, PAGE_ITEMS)
+    headings = await in_thread(lambda: [heading(one.text[:2000]) for one in found.items])
+    return await page(visit, "stories", stories=found, headings=headings)
+
+
+@route("GET", "/stories/{name}")
+async def story(
+    visit: Visit,
+    name: Id,
+    version: Number | None = None,
+    compare: Number | None = None,
+    edit: bool = False,
+) -> Response:
+    shown = await visit.own.story(name, version=version)
+    versions = await visit.own.story_versions(name)
+    published = any(one.published for one in versions)
+    return await page(
+        visit,
+        "story",
+        story=shown,
+        versions=versions,
+        for_readers=(await visit.own.story(name, published=True)).version if published else None,
+        edit=edit,
+        compare=compare,
+        changes=await visit.own.diff_story(name, compare, shown.version) if compare else None,
+        refreshes=querier(visit) is not None,
+    )
+
+
+@route("GET", "/shared/{user}/{link}")
+async def shared_story(visit: Visit, user: Id, link: Id) -> Response:
+    _, html = await visit.shared_story(user, link)
+    return HTMLResponse(html, headers={"content-security-policy": _STORY_POLICY})
+
+
+@route("GET", "/results/{id}")
+async def result(visit: Visit, id: Id, limit: Limit = PAGE_ITEMS, cursor: Cursor = "") -> Response:
+    found = await visit.own.result(id)
+    if (stored := await find_result(visit.engine.store, visit.user, found.id)) is None:
+        raise NotFound(f"The result {found.id} has been erased.")
+    rows = paged(found.rows, cursor, limit)
+    drawn = Markup(table(Table(found.id, rows=limit), stored, rows.items))
+    return await page(visit, "result", result=found, rows=rows, first=int(cursor or 0), table=drawn)
