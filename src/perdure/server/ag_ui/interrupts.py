@@ -1,0 +1,130 @@
+"""What a parked turn waits for, as interrupts, and a run's `resume` as decisions."""
+
+import re
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from perdure.agent.reply import Pending
+from perdure.core import events as ev
+from perdure.core.log import LogInfo
+from perdure.errors import InputError, NotFound
+from perdure.server.access import Visit
+from perdure.server.ag_ui.request import Json, ResumeEntry
+from perdure.server.ag_ui.telling import named
+from perdure.server.api.approvals import Decision, record
+from perdure.store.contract import Store
+
+OPERATOR = "perdure:operator"
+
+_ASK = re.compile(r"[a-z]+-([0-9]{1,9})(?:-([0-9]+))?")  # starts with a reply's position
+_APPROVAL = {
+    "type": "object",
+    "properties": {
+        "approved": {"type": "boolean"},
+        "editedArgs": {"type": "object", "description": "In place of all the call's arguments."},
+        "reason": {"type": "string", "description": "For a denial. The model is told."},
+    },
+    "required": ["approved"],
+}
+_ANSWER = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
+_PROMPTS = {
+    "approval": "Run {}?",
+    "rerun": "{} was cut short, and may have taken effect. Run it again?",
+    "review": "The answer failed its checks. What should change?",
+}
+
+
+class _Approval(Struct, rename="camel"):
+    approved: bool
+    edited_args: dict[str, Any] | None = None
+    reason: str = ""
+
+
+class _Answer(Struct):
+    answer: str
+
+
+class Resumed(NamedTuple):
+    """The turn that a run goes on with, and the position of its first interrupt."""
+
+    turn: int
+    since: int
+    asks: dict[str, ev.Asked]
+
+
+def as_interrupt(pending: Pending, log: LogInfo) -> Json:
+    prompt = _PROMPTS.get(pending.kind, "").format(pending.tool)
+    interrupt: Json = {"id": pending.id, "message": prompt or pending.arguments.get("question", "")}
+    if pending.operator:
+        interrupt |= {"reason": OPERATOR, "message": f"{pending.tool} waits for an operator."}
+    elif pending.kind in ("question", "review"):
+        interrupt |= {"reason": "input_required", "responseSchema": _ANSWER}
+    else:  # the client has not seen a child's call
+        reason = "confirmation" if pending.child else "tool_call"
+        interrupt |= {"reason": reason, "responseSchema": _APPROVAL}
+    if (place := _ASK.match(pending.id)) and place[2] and not pending.child:
+        interrupt["toolCallId"] = named(log, *place.groups())
+    if pending.expires:
+        interrupt["expiresAt"] = pending.expires
+    return interrupt | {"metadata": {"perdure": pending}}
+
+
+async def find(store: Store, log: LogInfo | None, entries: list[ResumeEntry]) -> Resumed:
+    """They may have been answered since, so this reads the log and not what is pending."""
+    wanted, since = {entry.interrupt_id for entry in entries}, 0
+    asks: dict[str, ev.Asked] = {}
+    replies = [int(place[1]) for id in wanted if (place := _ASK.match(id))]
+    if log and replies:
+        async with aclosing(store.scan(log.id, min(replies))) as records:
+            async for found in records:
+                if isinstance(event := found.event, ev.Asked) and event.ask in wanted:
+                    asks[event.ask], since = event, since or found.seq
+                elif isinstance(event, ev.TurnParked | ev.TurnEnded) and len(asks) == len(wanted):
+                    return Resumed(event.turn, since, asks)
+                elif isinstance(event, ev.TurnEnded):
+                    break
+    raise NotFound(
+        f"No run of this thread was interrupted by {', '.join(sorted(wanted))}. Give the ids of "
+        "the last run's interrupts."
+    )
+
+
+async def decide(visit: Visit, log: LogInfo, entries: list[ResumeEntry], resumed: Resumed) -> None:
+    """Nothing is recorded unless every entry has the right form."""
+    thread = visit.thread(log.name)
+    waiting, given = {p.id for p in await thread.pending()}, resumed.asks.keys()
+    if given < waiting:  # and otherwise it may be a replay, since which more has been asked
+        missing = ", ".join(sorted(waiting - given))
+        raise InputError(f"A resume must answer every open interrupt. Add: {missing}.")
+    decisions = [(entry, _decision(entry, resumed.asks[entry.interrupt_id])) for entry in entries]
+    for entry, decision in decisions:
+        abandoned = entry.status == "cancelled" and entry.interrupt_id in waiting
+        if abandoned and resumed.asks[entry.interrupt_id].operator:
+            await thread.cancel()  # a user may not decide it, but may stop their own turn
+            return
+        if chosen := Decision("deny") if abandoned else decision:
+            await record(visit, thread, entry.interrupt_id, chosen)
+
+
+def _decision(entry: ResumeEntry, asked: ev.Asked) -> Decision | None:
+    if entry.status == "cancelled" or (asked.operator and entry.payload in (None, {})):
+        return None
+    if asked.operator:
+        raise InputError(
+            f"{asked.ask} is for an operator to decide, and not the thread's own user. Resolve it "
+            "with no payload to look again, or cancel it to stop the turn."
+        )
+    try:
+        if asked.kind in ("question", "review"):
+            return Decision("answer", msgspec.convert(entry.payload, _Answer).answer)
+        given = msgspec.convert(entry.payload, _Approval)
+    except msgspec.ValidationError as error:
+        raise InputError(
+            f"The payload for {asked.ask} is wrong: {error}. Follow its responseSchema."
+        ) from None
+    if given.approved:
+        return Decision("approve", arguments=given.edited_args)
+    return Decision("deny", given.reason)

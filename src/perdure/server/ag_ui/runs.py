@@ -1,0 +1,191 @@
+"""The route. A run stores what is new in its input, and then only watches turns."""
+
+import json
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import cast
+
+import msgspec
+from starlette.responses import Response
+
+from perdure.agent.inputs import checked_id
+from perdure.agent.reply import Reply
+from perdure.agent.thread import require_agent
+from perdure.core import events as ev
+from perdure.core.event import Record
+from perdure.core.log import THREAD, LogInfo
+from perdure.errors import Conflict, InputError, NotFound, TurnFailed
+from perdure.runtime import turns
+from perdure.runtime.tails import Piece
+from perdure.runtime.turns import ANY_EPOCH, Ticket
+from perdure.runtime.workers import in_thread
+from perdure.server.access import Visit
+from perdure.server.ag_ui import interrupts, request
+from perdure.server.ag_ui.request import Json, RunAgentInput, RunMessage
+from perdure.server.ag_ui.telling import Teller
+from perdure.server.api.threads import send_message
+from perdure.server.problems import Refused, refusal
+from perdure.server.responses import EVENTS, Stream, event
+from perdure.server.routing import Routes
+
+route = Routes("AG-UI")
+
+VERSION = "1.0"
+IGNORED = "perdure.ignored"
+
+
+@route("POST", "/api/ag-ui", gives=EVENTS, files=True)
+async def run_agent(visit: Visit, body: RunAgentInput) -> Response:
+    """Run the agent for an AG-UI client. `threadId` is the thread.
+
+    The user's last messages are sent, each under its id. The turn then belongs to the server, and
+    running again gives what the client lacks of it.
+    """
+    run = _Run(visit, body)
+    stream = Stream(visit, run.chunks())  # first, since it may refuse
+    await run.take()
+    return stream
+
+
+class _Run:
+    def __init__(self, visit: Visit, given: RunAgentInput) -> None:
+        self._visit, self._given, self._store = visit, given, visit.engine.store
+        self._ids = {"threadId": checked_id(given.thread_id, "threadId"), "runId": given.run_id}
+        self._ignored = request.unused(given)
+        self._tickets: dict[int, Ticket] = {}  # by turn
+        self._since = 0
+        self._broken: Json | None = None  # the protocol has a breach of its rules told as an event
+
+    async def take(self) -> None:
+        visit, thread, entries = self._visit, self._given.thread_id, self._given.resume
+        log = await self._store.find_log(THREAD, visit.user, thread)
+        log = require_agent(log, visit.site.agent.name) if log and log.head else None
+        new = await self._sort(log)
+        messages = await in_thread(lambda: [*map(request.as_new, new)]) if new else []
+        try:
+            resumed = await interrupts.find(self._store, log, entries) if entries else None
+            if resumed:
+                self._since = resumed.since
+                self._tickets[resumed.turn] = Ticket(resumed.turn, "", ANY_EPOCH)
+            if log and self._tickets and not new:
+                await self._retry(log)  # before a decision, which may be what fails the turn
+            if log and entries and resumed:
+                await interrupts.decide(visit, log, entries, resumed)
+                await visit.wake(log)
+            elif log and new and log.status == "waiting":
+                await self._require_nothing_pending()
+        except (InputError, NotFound) as error:
+            self._broken = self._error(error)
+            return
+        for message in messages:
+            await send_message(visit, thread, message)
+            key = ev.message_key(id := cast(str, message.message_id))
+            stored = cast(Record, await self._store.find((await visit.log(thread)).id, key))
+            self._tickets[stored.seq] = Ticket(stored.seq, id)
+        if not self._tickets:
+            raise InputError("There is nothing to run. End `messages` with a user's new message.")
+
+    async def chunks(self) -> AsyncGenerator[bytes]:
+        opening: list[Json] = [{"type": "RUN_STARTED", **self._ids, "protocolVersion": VERSION}]
+        if self._ignored:
+            opening.append({"type": "CUSTOM", "name": IGNORED, "value": self._ignored})
+        yield _chunk([*opening, *filter(None, [self._broken])])
+        if self._broken:
+            return
+        try:
+            async with aclosing(self._watch()) as batches:
+                async for batch in batches:
+                    yield _chunk(batch)
+        except Exception as error:
+            yield _chunk([self._error(error)])
+
+    async def _sort(self, log: LogInfo | None) -> list[RunMessage]:
+        """Take tickets for those of the user's last messages that are stored. Return the new."""
+        said, answered = request.last_said(self._given.messages)
+        most, new = self._visit.site.limits.queued_messages, list[RunMessage]()
+        for message in reversed(said[-most - 1 :]):
+            key = ev.message_key(checked_id(message.id, "A message's id"))
+            if log and (stored := await self._store.find(log.id, key)):
+                if await self._has_turn(log, stored, message):
+                    self._tickets[stored.seq] = Ticket(stored.seq, message.id, ANY_EPOCH, True)
+                elif not (new or self._tickets):
+                    raise Conflict(
+                        f"The message {message.id!r} was imported, or edited away, or left behind "
+                        "by a fork, so it has no turn. Give a new message an id of its own."
+                    )
+            elif not (answered or self._tickets):
+                new.append(message)
+        if len(new) > most:
+            raise Refused(429, f"A run may bring {most} new messages. Send fewer.")
+        spoken = sum(message.role in ("user", "assistant") for message in self._given.messages)
+        self._ignored += ["history"] * (log is None and spoken > len(new))
+        return new[::-1]
+
+    async def _has_turn(self, log: LogInfo, stored: Record, message: RunMessage) -> bool:
+        if not isinstance(first := stored.event, ev.MessageReceived):
+            return False
+        given = (request.text_of(message), len(request.files_of(message)))
+        if given != (first.text, len(first.files)):
+            raise Conflict(
+                f"The id {message.id!r} is that of another message in this thread. Give each new "
+                "message an id of its own."
+            )
+        thread = await turns.peek(self._visit.engine, log)
+        if thread.is_superseded(stored.seq):
+            return False
+        if stored.seq in (*thread.unfinished(), *(thread.turn.messages if thread.turn else ())):
+            return True
+        ticket = Ticket(stored.seq, message.id, ANY_EPOCH, steers=True)
+        return await turns.outcome(self._store, log.id, ticket) is not None
+
+    async def _retry(self, log: LogInfo) -> None:
+        """If the last turn has failed. An earlier one that has is closed by the next."""
+        last = self._tickets[max(self._tickets)]
+        self._tickets[last.turn] = await turns.reopen(self._store, log, last.turn, last.message_id)
+
+    async def _require_nothing_pending(self) -> None:
+        if pending := await self._visit.thread(self._given.thread_id).pending():
+            raise Conflict(
+                f"This thread has open interrupts: {', '.join(p.id for p in pending)}. Answer them "
+                "in `resume`. A run without the new message gives them again."
+            )
+
+    async def _watch(self) -> AsyncGenerator[list[Json]]:
+        engine, agent = self._visit.engine, self._visit.site.agent
+        log = await self._visit.log(self._given.thread_id)
+        teller = Teller(log, self._given.messages, self._since, self._visit.base)
+        with engine.seat(log) as seat:
+            for _, ticket in sorted(self._tickets.items()):
+                teller.begin(ticket.turn)
+                async with aclosing(turns.watch(engine, seat, ticket, live=True)) as items:
+                    async for item in items:
+                        if isinstance(item, Record | Piece) and (told := [*teller.tell(item)]):
+                            yield told
+                try:
+                    reply = await agent._reply(engine, seat, ticket, None, item)
+                except TurnFailed as failure:
+                    partial, ending = "", self._error(failure) | {"code": failure.cause}
+                else:
+                    partial, ending = reply.partial, self._finished(reply, log)
+                if told := [*teller.end(partial)]:
+                    yield told
+                if isinstance(item, turns.Parked):
+                    break
+        yield [ending | {"usage": teller.usage()}]
+
+    def _finished(self, reply: Reply[object], log: LogInfo) -> Json:
+        outcome: Json = {"type": "cancelled" if reply.status == "cancelled" else "success"}
+        if reply.status == "waiting":
+            asked = [interrupts.as_interrupt(pending, log) for pending in reply.pending]
+            outcome = {"type": "interrupt", "interrupts": asked}
+        result = json.loads(reply._json or "null")
+        finished = {"type": "RUN_FINISHED", **self._ids, "outcome": outcome}
+        return finished if result is None else finished | {"result": result}
+
+    def _error(self, error: Exception) -> Json:
+        problem = refusal(error, self._store.location).problem
+        return {"type": "RUN_ERROR", "message": problem.message, "code": problem.error}
+
+
+def _chunk(events: Iterable[Json]) -> bytes:
+    return b"".join(event(msgspec.json.encode(one)) for one in events)

@@ -1,0 +1,126 @@
+"""A turn's records and live pieces, as AG-UI events.
+
+Every id derives from the log, so a run that is made again names the same messages and calls.
+"""
+
+from collections.abc import Iterator
+
+from perdure.components.output.component import OutputRejected
+from perdure.core import events as ev
+from perdure.core.event import Record
+from perdure.core.log import LogInfo
+from perdure.core.usage import Usage
+from perdure.models.providers import IMAGES
+from perdure.runtime.tails import Piece
+from perdure.server.ag_ui.mirror import Mirror, Role
+from perdure.server.ag_ui.request import ContentPart, Json, PartSource, RunMessage
+from perdure.server.routing import segment
+
+
+def named(log: LogInfo, *place: object) -> str:
+    return "-".join(map(str, (log.id[:12], *place)))
+
+
+class Teller:
+    """The client has seen all up to position `since`, in the run that this one resumes."""
+
+    def __init__(self, log: LogInfo, held: list[RunMessage], since: int, base: str) -> None:
+        self._log, self._since, self._base = log, since, base
+        self._mirror = Mirror(held)
+        self._turn, self._begun = 0, False
+        self._mark = 0  # the position of the last request
+        self._answered = True  # that request
+        self._written = {"text": 0, "reasoning": 0}
+        self._models: dict[int, str] = {}  # by a request's ordinal
+        self._spent: dict[str, Usage] = {}  # by model
+
+    def begin(self, turn: int) -> None:
+        self._turn, self._begun = turn, False
+
+    def tell(self, item: Record | Piece) -> Iterator[Json]:
+        if isinstance(item, Piece):
+            if self._begun and not self._answered:
+                start = self._written[item.channel]
+                self._written[item.channel] += len(item.text)
+                yield from self._mirror.write(*self._message(item.channel), item.text, start)
+        elif isinstance(event := item.event, ev.TurnStarted):
+            self._begun = event.turn == self._turn
+        elif isinstance(event, ev.TurnJoined):
+            self._begun = self._begun or event.message == self._turn
+        elif self._begun and item.seq > self._since:
+            self._count(item)
+            yield from self._recorded(item)
+
+    def end(self, partial: str = "") -> Iterator[Json]:
+        """Of a request with no reply, only what a cancel has kept stays."""
+        if partial and not self._answered:
+            yield from self._mirror.settle(*self._message("text"), partial)
+        elif not self._answered:
+            yield from self._discard()
+        self._answered = True
+        yield from self._mirror.close()
+
+    def usage(self) -> list[Json]:
+        return [_tokens(model, usage) for model, usage in self._spent.items()]
+
+    def _recorded(self, record: Record) -> Iterator[Json]:
+        mirror, log = self._mirror, self._log
+        match event := record.event:
+            case ev.ModelCalled(call=""):
+                yield from self.end()
+                self._mark, self._answered = record.seq, False
+                self._written = {"text": 0, "reasoning": 0}
+            case ev.ModelFailed(call="") | OutputRejected():
+                yield from self._discard()
+            case ev.ModelReplied(call=""):
+                self._answered = True
+                yield from mirror.settle(*self._message("reasoning"), event.reasoning)
+                yield from mirror.settle(*self._message("text"), event.text)
+                yield from mirror.close()
+                for index, call in enumerate(event.calls):
+                    id = named(log, record.seq, index)
+                    yield from mirror.call(named(log, self._mark), id, call.name, call.arguments)
+            case ev.ToolReturned():
+                id, content = named(log, record.seq), self._content(record.seq, event)
+                yield from mirror.result(id, named(log, event.reply, event.index), content)
+
+    def _discard(self) -> Iterator[Json]:
+        self._answered = True
+        return self._mirror.retract(self._message("reasoning")[0], self._message("text")[0])
+
+    def _message(self, channel: str) -> tuple[str, Role]:
+        if channel == "text":
+            return named(self._log, self._mark), "assistant"
+        return named(self._log, self._mark, channel), "reasoning"
+
+    def _content(self, seq: int, result: ev.ToolReturned) -> str | list[ContentPart]:
+        path = f"{self._base}/api/threads/{segment(self._log.name)}/attachments/{seq}"
+        files = [
+            ContentPart(
+                "image" if file.media_type in IMAGES else "document",
+                source=PartSource("url", f"{path}/{number}", file.media_type),
+                metadata={"filename": file.name},
+            )
+            for number, file in enumerate(result.files, 1)
+        ]
+        return [ContentPart("text", result.text), *files] if files else result.text
+
+    def _count(self, record: Record) -> None:
+        if isinstance(event := record.event, ev.ModelCalled):
+            self._models[event.ordinal] = event.model
+        elif isinstance(event, ev.ModelReplied | ev.ModelFailed | ev.ToolReturned):
+            model = self._models.pop(getattr(event, "ordinal", 0), "")  # a child's is not known
+            if event.usage.input_tokens or event.usage.output_tokens:
+                self._spent[model] = self._spent.get(model, Usage()) + event.usage
+
+
+def _tokens(model: str, usage: Usage) -> Json:
+    provider, _, name = model.partition(":")
+    return ({"provider": provider, "model": name} if model else {}) | {
+        "inputTokens": usage.input_tokens,
+        "outputTokens": usage.output_tokens,
+        "totalTokens": usage.input_tokens + usage.output_tokens,
+        "reasoningTokens": usage.reasoning_tokens,
+        "cachedInputTokens": usage.cache_read_tokens,
+        "cacheWriteInputTokens": usage.cache_write_tokens,
+    }
