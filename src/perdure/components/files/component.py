@@ -23,6 +23,7 @@ from perdure.components.tools.results import stored_files
 from perdure.core import events as ev
 from perdure.core.component import Component, Effect, Moment, Runtime, Work
 from perdure.core.event import Event, Record, Source, stored
+from perdure.core.log import Logs
 from perdure.core.request import File, ModelInfo
 from perdure.core.thread import Thread
 from perdure.core.tool import Found, OwnTool, Place, Traits
@@ -90,7 +91,7 @@ class Files(Component[_State]):
 
     async def document(self, runtime: Runtime, path: str) -> Document:
         version = (await as_it_stands(runtime, FILES, read_shelf)).find(path)
-        data, sources = await _content(runtime, version), (version.source,)
+        data, sources = await _content(runtime.logs, version), (version.source,)
         if sniff(data) in IMAGES:
             (image,) = await stored_files([Attachment(data, name=path)], runtime)
             return Document("", sources, image)
@@ -152,9 +153,9 @@ def upload_name(name: str) -> str:
     return own_path(f"files/{last.strip().strip('.') or 'upload'}")
 
 
-async def _content(runtime: Runtime, version: Version) -> bytes:
+async def _content(logs: Logs, version: Version) -> bytes:
     try:
-        return await runtime.logs.get_object(version.digest)
+        return await logs.get_object(version.digest)
     except StoreError:  # or every later turn would fail on the same call
         raise InputError(f"The store has lost files/{version.path}. Upload it again.") from None
 
@@ -169,26 +170,36 @@ def _text_path(path: str) -> str:
     return path
 
 
-async def _write(runtime: Runtime, moment: Moment, place: Place, given: _Write) -> Found:
-    path = _text_path(given.path)
+def writing(path: str, text: str, sources: tuple[Source, ...] = ()) -> Change:
+    path = _text_path(path)
 
     async def change(shelf: Shelf) -> tuple[str, bytes, tuple[Source, ...]]:
-        return path, given.text.encode(), (Source(place.reply, place.reply, runtime.log.id),)
+        return path, text.encode(), sources
 
-    return await _written(runtime, place, change)
+    return change
 
 
-async def _edit(runtime: Runtime, moment: Moment, place: Place, given: _Edit) -> Found:
-    path = _text_path(given.path)
+def editing(logs: Logs, path: str, old: str, new: str, sources: tuple[Source, ...] = ()) -> Change:
+    path = _text_path(path)
 
     async def change(shelf: Shelf) -> tuple[str, bytes, tuple[Source, ...]]:
         version = shelf.find(path)
-        data = await _content(runtime, version)
-        text = replaced_once(documents.plain_text(path, data), given.old, given.new)
+        data = await _content(logs, version)
+        text = replaced_once(documents.plain_text(path, data), old, new)
         mark = codecs.BOM_UTF8 * data.startswith(codecs.BOM_UTF8)  # Excel reads UTF-8 by it
-        reply = Source(place.reply, place.reply, runtime.log.id)
-        return path, mark + text.encode(), (reply, version.source)
+        return path, mark + text.encode(), (*sources, version.source)
 
+    return change
+
+
+async def _write(runtime: Runtime, moment: Moment, place: Place, given: _Write) -> Found:
+    reply = (Source(place.reply, place.reply, runtime.log.id),)
+    return await _written(runtime, place, writing(given.path, given.text, reply))
+
+
+async def _edit(runtime: Runtime, moment: Moment, place: Place, given: _Edit) -> Found:
+    reply = (Source(place.reply, place.reply, runtime.log.id),)
+    change = editing(runtime.logs, given.path, given.old, given.new, reply)
     return await _written(runtime, place, change)
 
 

@@ -160,7 +160,7 @@ class SQL(Component[_State]):
     async def mention(self, runtime: Runtime, name: str) -> Found | None:
         logs, owner = runtime.logs, runtime.log.owner
         if result := await results.find_result(logs, owner, name):
-            shown = await _preview(logs, result)
+            shown = await preview_of(logs, result)
             return Found(f"Its query: {clip(result.sql, 1000)}\n{shown}", (result.source,))
         if Path(name).suffix.lower() in SUFFIXES or results.RESULT_ID.fullmatch(name):
             return None
@@ -222,7 +222,7 @@ class SQL(Component[_State]):
         except InputError as error:
             return _failed(job, error)
         shown = ResultShown(result.id, old)
-        return Found(await _preview(logs, result), (result.source,), events=(shown,))
+        return Found(await preview_of(logs, result), (result.source,), events=(shown,))
 
     async def _list(self, runtime: Runtime, moment: Moment, place: Place, given: _Nothing) -> Found:
         def look(job: Job, catalogue: Catalogue) -> str:
@@ -258,7 +258,7 @@ def _failed(job: Job, error: InputError) -> Found:
     )
 
 
-async def _preview(logs: Logs, result: Result) -> str:
+async def preview_of(logs: Logs, result: Result) -> str:
     return describing.preview(
         result, await results.result_rows(logs, result, describing.PREVIEW_ROWS)
     )
