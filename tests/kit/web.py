@@ -96,13 +96,18 @@ def session():
 
 
 class Site:
-    def __init__(self, app, url, session):
-        self.app, self.url, self.session = app, url, session
+    def __init__(self, app, url, session, server=None):
+        self.app, self.url, self.session, self._server = app, url, session, server
         self.nobody = Client(session, url)
 
     @property
     def store(self):
         return self.app._site.engine().store
+
+    def unsent(self):
+        """The bytes that the server holds for its readers."""
+        connections = list(self._server.server_state.connections)
+        return sum(one.transport.get_write_buffer_size() for one in connections)
 
     async def user(self, name, operator=False):
         token = await tokens.issue(self.store, Identity(name, operator))
@@ -119,7 +124,7 @@ async def running(agent, **options):
             group.create_task(server.run_on(listener, ready.set))
             await ready.wait()
             try:
-                yield Site(app, url, http)
+                yield Site(app, url, http, server)
             finally:
                 server.drain()
 

@@ -188,3 +188,21 @@ async def test_check_names_an_object_that_an_event_lacks(db, log):
 async def test_an_unknown_log_is_not_found(db):
     with pytest.raises(NotFound):
         await db.append("nothing", [note()])
+
+
+async def test_pages_of_logs_leave_out_empty_ones_and_children_and_split_ties(db, log):
+    for name, owner, parent, at_ms in [
+        *((name, "ada", "", 20) for name in "abc"),
+        ("old", "ada", "", 10),
+        ("new", "ada", "", 30),
+        ("child", "ada", log, 40),
+        ("foreign", "bob", "", 20),
+    ]:
+        made = await db.open_log("thread", owner, name, parent=parent)
+        await db.append(made.id, [note()], at_ms=2**42 + at_ms)
+    found = await db.page_logs("thread", "ada", None, 2)
+    while page := await db.page_logs("thread", "ada", (found[-1].updated_ms, found[-1].id), 2):
+        found += page
+    first, *tied, last = [one.name for one in found]
+    assert (first, sorted(tied), last) == ("new", ["a", "b", "c"], "old")
+    assert await db.page_logs("memory", "ada", None, 2) == []

@@ -91,16 +91,22 @@ class Thread(StoredThread, Generic[T]):
             return await self._agent._await_turn(self.id, self.user, new)
 
     async def _rewind(
-        self, message_id: str, text: str, new_id: str | None, model: str | Model | None
+        self,
+        message_id: str,
+        text: str,
+        new_id: str | None,
+        model: str | Model | None,
+        context: Any = None,
     ) -> ev.MessageReceived:
-        """Store an edit, and return its message."""
-        new = inputs.checked_message(text, new_id, None, has_files=False)
+        """Store an edit, and return its message. A `context` takes the place of the old one."""
+        new = inputs.checked_message(text, new_id, context, has_files=False)
         async with self._own() as (engine, log):
             old = await branches.find_message(
                 engine.store, log, inputs.checked_id(message_id, "message_id")
             )
             if isinstance(sent := old.event, ev.MessageReceived):
-                new = replace(sent, id=new.id, text=new.text, steer=False)
+                kept = sent.context if context is None else new.context
+                new = replace(sent, id=new.id, text=new.text, context=kept, steer=False)
             elif isinstance(sent, ev.MessageImported) and sent.role == "user":
                 new = replace(new, files=sent.files, output=self._agent._contract)
             else:

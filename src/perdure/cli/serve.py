@@ -52,6 +52,7 @@ def serve(
     from perdure.server import serving
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    serving.allow_many_connections()
     running = serving.Server(app)
 
     def ready() -> None:
@@ -137,12 +138,16 @@ def list_(store: str | None, user: str | None, as_json: bool) -> None:
 @user_option
 def revoke(id: str | None, store: str | None, user: str | None) -> None:
     """Revoke a token, given by its ID or whole, or all of --user's."""
-    if (id is None) == (user is None):
+    if (id is None) == (user is None) or id == "":
         raise click.UsageError("Give either an ID or --user.")
 
     async def end() -> int:
         async with opened(store) as source:
-            ids = [id.strip()] if id else [info.id for info in await tokens.listed(source, user)]
+            ids = (
+                [id.strip()]
+                if id
+                else [t.id for t in await tokens.listed(source, checked_user(user))]
+            )
             for one in ids:
                 await tokens.revoke(source, one)
             return len(ids)

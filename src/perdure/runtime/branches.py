@@ -64,7 +64,7 @@ async def find_message(store: Store, log: LogInfo, message_id: str) -> Record:
 
 async def rewind(store: Store, log: LogInfo, old: Record, new: ev.MessageReceived) -> None:
     """Supersede a message and all that followed it with another, in one append."""
-    while not await store.find(log.id, new.key()):
+    while not (stored := await store.find(log.id, new.key())):
         now = await read_thread(store, log.id)
         if now.is_superseded(old.seq):
             raise Conflict("That message is already superseded. Edit the one that replaced it.")
@@ -76,6 +76,13 @@ async def rewind(store: Store, log: LogInfo, old: Record, new: ev.MessageReceive
         with contextlib.suppress(HeadMoved, KeyTaken):
             standing = Standing("running", now_ms())
             await store.append(log.id, batch, expected_head=now.head, standing=standing)
+            return
+    same = isinstance(stored.event, ev.MessageReceived) and stored.event.text == new.text
+    if not (same and (await read_thread(store, log.id)).is_superseded(old.seq)):
+        raise Conflict(
+            f"The message_id {new.id!r} was already used in thread {log.name!r} for another "
+            "message. Give the edited message an id of its own."
+        )
 
 
 async def _before(store: Store, log: LogInfo, seq: int) -> tuple[Thread, int, tuple[int, ...]]:

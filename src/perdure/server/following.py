@@ -10,15 +10,18 @@ from collections.abc import AsyncGenerator, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+import msgspec
+
 from perdure.core.log import LogInfo
 from perdure.models.draft import Channel, Draft
 from perdure.runtime.engine import Engine
 from perdure.server import updates
 from perdure.server.problems import Refused
 from perdure.server.updates import Delta, Recorded
-from perdure.store.contract import wake
+from perdure.store.contract import Store, wake
 
 PAGE_RECORDS = 100
+BATCH_BYTES = 2**18  # with one more update, the most that is held while a reader is slow
 LOOK_AGAIN_S = 15.0  # so that a follower of an erased thread learns of it
 
 _PLACE = re.compile(r"([0-9]{1,9})(?::([0-9]{1,9}):([0-9]{1,9}))?")
@@ -68,10 +71,9 @@ async def follow(engine: Engine, log: LogInfo, place: Place) -> AsyncGenerator[l
                 changed.clear()
                 told: list[Told] = []
                 if unread or announced > teller.place.seq:
-                    records = await engine.store.read(log.id, teller.place.seq, limit=PAGE_RECORDS)
-                    unread = len(records) == PAGE_RECORDS
-                    for record in records:
-                        told += teller.recorded(record.seq, updates.update_for(record, log))
+                    unread = False  # before the read, during which the timer may set it
+                    told, more = await teller.read(engine.store, log)
+                    unread |= more
                 if draft := engine.draft(log.id, teller.place.seq):
                     told += teller.drafted(draft)
                 if told:
@@ -88,8 +90,21 @@ class _Teller:
         self.place = place
         self._draft: Draft | None = None
         self._pieces = 0  # of that draft, which have been given
+        self._page = PAGE_RECORDS
 
-    def recorded(self, seq: int, update: Recorded | None) -> Iterator[Told]:
+    async def read(self, store: Store, log: LogInfo) -> tuple[list[Told], bool]:
+        """The next updates from the log, and whether it may have more."""
+        records, size = await store.read(log.id, self.place.seq, limit=self._page), 0
+        told: list[Told] = []
+        for count, record in enumerate(records, 1):
+            told += self._recorded(record.seq, update := updates.update_for(record, log))
+            if (size := size + len(msgspec.json.encode(update))) > BATCH_BYTES:
+                self._page = count
+                return told, True
+        more, self._page = len(records) == self._page, min(2 * self._page, PAGE_RECORDS)
+        return told, more
+
+    def _recorded(self, seq: int, update: Recorded | None) -> Iterator[Told]:
         if isinstance(update, updates.Reply) and (self.place.text or self.place.reasoning):
             yield from self._more("reasoning", update.reasoning[self.place.reasoning :])
             yield from self._more("text", update.text[self.place.text :])

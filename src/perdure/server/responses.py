@@ -2,11 +2,12 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import AsyncGenerator
 from urllib.parse import quote
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from perdure.errors import NotFound
 from perdure.models.attachments import sniff
@@ -18,6 +19,7 @@ EVENTS = "text/event-stream"
 BYTES = "application/octet-stream"
 BEAT_S = 15.0  # between comments on a quiet stream, and between checks of its token
 STALL_S = 60.0  # after which a reader that takes nothing is dropped
+SLICE_BYTES = 2**16
 INERT = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'self'; sandbox"
 
 
@@ -40,6 +42,7 @@ class Stream(Response):
             said = f"A user may have {site.limits.streams:,} streams open. Close one."
             raise Refused(429, said, {"retry-after": "1"})
         self._visit, self._chunks = visit, chunks
+        self._offered_at: float | None = None  # set while a chunk is partly out
         self.media_type, self.status_code, self.background = media_type, 200, None
         self.init_headers({"x-accel-buffering": "no"} | (_saved_as(name) if name else {}))
 
@@ -50,6 +53,8 @@ class Stream(Response):
         others = [asyncio.create_task(work) for work in (_departure(receive), self._beat(send))]
         site.streams[user] += 1
         site.senders.add(sender)
+        if site.closing:
+            sender.cancel()
         try:
             await asyncio.wait([sender, *others], return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -63,22 +68,29 @@ class Stream(Response):
         if isinstance(ended, Exception) and not isinstance(ended, NotFound | OSError):
             refusal(ended, "")  # which logs it
         # A file that was cut short must not look whole. A client rejoins a stream of events.
-        if ended is None or (self.media_type == EVENTS and not isinstance(ended, TimeoutError)):
+        if ended is None or (self.media_type == EVENTS and self._offered_at is None):
             with contextlib.suppress(OSError):
                 await _put(send, b"", more=False)
 
     async def _send(self, send: Send, head_only: bool) -> None:
         async with contextlib.aclosing(self._chunks) as chunks:
             while not head_only and (chunk := await anext(chunks, None)) is not None:
-                await _put(send, chunk)
+                # `_beat` times these, since a time-out for each would cost more than the sending.
+                for start in range(0, len(chunk), SLICE_BYTES):
+                    self._offered_at = time.monotonic()
+                    await send(_body(chunk[start : start + SLICE_BYTES]))
+                self._offered_at = None
 
     async def _beat(self, send: Send) -> None:
-        """Ends once the caller is no longer who they were, as when their token is revoked."""
+        """Ends once the reader has stalled, or is no longer who they were, as after a revoking."""
         while True:
             await asyncio.sleep(BEAT_S)
             if not (who := await self._visit.identify()) or who.user != self._visit.user:
                 return
-            if self.media_type == EVENTS:
+            if self._offered_at is not None:
+                if time.monotonic() - self._offered_at > STALL_S:
+                    return
+            elif self.media_type == EVENTS:
                 await _put(send, b":\n\n")
 
 
@@ -96,7 +108,11 @@ def _saved_as(name: str, how: str = "attachment") -> dict[str, str]:
 
 async def _put(send: Send, chunk: bytes, *, more: bool = True) -> None:
     async with asyncio.timeout(STALL_S):
-        await send({"type": "http.response.body", "body": chunk, "more_body": more})
+        await send(_body(chunk, more=more))
+
+
+def _body(chunk: bytes, *, more: bool = True) -> Message:
+    return {"type": "http.response.body", "body": chunk, "more_body": more}
 
 
 async def _departure(receive: Receive) -> None:

@@ -6,17 +6,20 @@ or bytes. It returns a response, or a value to send as JSON.
 
 import asyncio
 import inspect
+import json
+import string
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Generic, TypeVar, get_type_hints
-from urllib.parse import quote, unquote
+from typing import Annotated, Any, Generic, TypeVar, cast, get_args, get_type_hints
+from urllib.parse import quote, unquote, unquote_to_bytes
 
 import msgspec
 from msgspec import Meta, Struct
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
+from perdure.agent.inputs import checked_id
 from perdure.core.text import parse_json
 from perdure.runtime.workers import in_thread
 from perdure.server.access import Guest, Level
@@ -35,6 +38,8 @@ Cursor = Annotated[str, Meta(pattern=r"^[0-9a-f-]{0,60}$", description="The last
 PAGE_ITEMS = 100
 IDLE_S = 60.0  # that a body may stall
 QUICK_BYTES = 100_000  # a larger body is parsed off the event loop
+
+_BASE64 = f"{string.ascii_letters}{string.digits}+/=".encode()
 
 
 class Page(Struct, Generic[T]):
@@ -84,7 +89,11 @@ class Route:
 
     async def answer(self, visit: Guest) -> Response:
         request = visit.request
-        given = {**request.query_params, **{k: unquote(v) for k, v in request.path_params.items()}}
+        # A host's mount may have parameters too.
+        own = {k: unquote(v) for k, v in request.path_params.items() if f"{{{k}}}" in self.path}
+        given = {**request.query_params, **own}
+        if "\ufffd" in "".join(given.values()):
+            _require_utf8(request)
         try:
             arguments = msgspec.structs.asdict(
                 msgspec.convert(given, self.parameters, strict=False)
@@ -104,8 +113,12 @@ class Route:
         data = await _read(request, limits.body_mb, limits.upload_mb * self.files)
 
         def parse() -> Any:
+            # Files are cheap to parse. Their room, filled with brackets, would take gigabytes.
+            if self.files and len(data.translate(None, _BASE64)) > limits.body_mb * 2**20:
+                raise Refused(413, f"Besides its files, the body is over {limits.body_mb:g} MB.")
             try:
-                return msgspec.convert(parse_json(data.decode("utf-8-sig") or "{}"), kind)
+                body = msgspec.convert(parse_json(text := data.decode("utf-8-sig") or "{}"), kind)
+                return _with_ids_as_sent(body, text)
             except msgspec.ValidationError as error:
                 raise Refused(422, f"The body is wrong: {error}.") from None
             except ValueError as error:
@@ -133,7 +146,26 @@ def as_json(value: Any, status: int = 200, headers: dict[str, str] | None = None
     return Response(msgspec.json.encode(value), status, headers, "application/json")
 
 
-async def _read(request: Request, plain_mb: int, base64_mb: int) -> bytes:
+def _require_utf8(request: Request) -> None:
+    """Replacing what is not would make two ids one."""
+    try:
+        for part in ("raw_path", "query_string"):
+            unquote_to_bytes(request.scope.get(part) or b"").decode()
+    except UnicodeError:
+        raise Refused(422, "The URL is not UTF-8. Percent-encode the UTF-8 of each id.") from None
+
+
+def _with_ids_as_sent(body: T, text: str) -> T:
+    """Parsing has cleaned every string, and an id that needed it must be refused instead."""
+    for name in body.__struct_fields__ if isinstance(body, Struct) else ():
+        if isinstance(value := getattr(body, name), str) and "\ufffd" in value:
+            (field,) = (f for f in msgspec.structs.fields(cast(Struct, body)) if f.name == name)
+            if Id in (field.type, *get_args(field.type)):
+                checked_id(json.loads(text)[field.encode_name], field.encode_name)
+    return body
+
+
+async def _read(request: Request, plain_mb: float, base64_mb: float) -> bytes:
     most = round((plain_mb + base64_mb * 4 / 3) * 2**20)
     said = f"The body is too large. The limit is {plain_mb} MB" + (
         f", and {base64_mb} MB of attachments." if base64_mb else "."

@@ -23,6 +23,10 @@ class EditedFile(Struct, forbid_unknown_fields=True):
     version: Number | None = None
 
 
+class Rows(Page[list[Any]]):
+    """Each has one value for each column."""
+
+
 class Result(Struct):
     """`cut` says that the query had more rows than were kept. `rows` is a page of those."""
 
@@ -34,7 +38,7 @@ class Result(Struct):
     cut: bool
     notes: tuple[str, ...]
     row_count: int
-    rows: Page[list[Any]]
+    rows: Rows
 
 
 @route("GET", "/api/files")
@@ -79,7 +83,7 @@ async def get_result(
     found = await visit.own.result(id)
     page = paged(found.rows, cursor, limit)
     about = (found.id, found.sql, found.columns, found.types, found.at, found.cut, found.notes)
-    return Result(*about, len(found.rows), Page(as_json(page.items), page.next))
+    return Result(*about, len(found.rows), Rows(as_json(page.items), page.next))
 
 
 @route("GET", "/api/results/{id}/export", gives=BYTES)

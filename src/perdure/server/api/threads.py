@@ -1,7 +1,7 @@
 """Threads: sending, following, controlling and reading them."""
 
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from datetime import datetime
 from typing import Annotated, cast
 
@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from starlette.responses import Response
 
 from perdure.agent.history import Message, moment
+from perdure.agent.inputs import checked_id
 from perdure.agent.reply import Pending, Receipt
 from perdure.agent.search import Hit
 from perdure.agent.thread import require_agent
@@ -114,7 +115,10 @@ async def list_threads(visit: Visit, limit: Limit = 50, cursor: Cursor = "") -> 
     after = (int(at), id) if cursor else None
     logs = await visit.engine.store.page_logs(THREAD, visit.user, after, limit + 1)
     logs, more = logs[:limit], logs[limit:]
-    rows = [await row_of(visit, log) for log in logs]
+    rows = []
+    for log in logs:
+        with suppress(NotFound):  # it was erased meanwhile
+            rows.append(await row_of(visit, log))
     return Page(rows, f"{logs[-1].updated_ms}-{logs[-1].id}" if more else None)
 
 
@@ -143,17 +147,18 @@ async def send_message(visit: Visit, id: Id, body: NewMessage) -> Receipt:
         raise Refused(413, f"The text is over {limits.body_mb} MB. Send it as an attachment.")
     if sum(len(file.data) for file in body.attachments) > limits.upload_mb * 2**20:
         raise Refused(413, f"The attachments are over {limits.upload_mb} MB. Send fewer.")
-    await require_room(visit, id, body.message_id)
-    return await visit.site.agent.send(
-        body.text,
-        thread=id,
-        user=visit.user,
-        message_id=body.message_id,
-        context=visit.identity.context,
-        model=offered(visit, body.model),
-        steer=body.steer,
-        attachments=[Attachment(file.data, name=file.name) for file in body.attachments],
-    )
+    async with visit.site.door(visit.user, id):
+        await require_room(visit, id, body.message_id)
+        return await visit.site.agent.send(
+            body.text,
+            thread=id,
+            user=visit.user,
+            message_id=body.message_id,
+            context=visit.identity.context,
+            model=offered(visit, body.model),
+            steer=body.steer,
+            attachments=[Attachment(file.data, name=file.name) for file in body.attachments],
+        )
 
 
 @route("GET", "/api/threads/{id}/messages")
@@ -168,10 +173,11 @@ async def list_messages(
 async def follow_thread(visit: Visit, id: Id, after: str = "") -> Response:
     """All that has happened in a thread, and then all that happens, as server-sent events.
 
-    To rejoin, send the last id that you saw, as `Last-Event-ID` or as `after`.
+    Each one's data fits the schema `Update`. To rejoin, send the last id that you saw, as
+    `Last-Event-ID` or as `after`.
     """
     log = await visit.log(id)
-    place = Place.read(visit.request.headers.get("last-event-id", after), log)
+    place = Place.read(visit.request.headers.get("last-event-id") or after, log)
 
     async def chunks() -> AsyncGenerator[bytes]:
         async with aclosing(follow(visit.engine, log, place)) as batches:
@@ -186,8 +192,8 @@ async def follow_thread(visit: Visit, id: Id, after: str = "") -> Response:
 @route("POST", "/api/threads/{id}/messages/{message_id}/edit", status=202)
 async def edit_message(visit: Visit, id: Id, message_id: Id, body: EditedMessage) -> Receipt:
     """Put a new message in the place of an earlier one. All that followed it is superseded."""
-    model = offered(visit, body.model)
-    sent = await visit.thread(id)._rewind(message_id, body.text, body.message_id, model)
+    model, context = offered(visit, body.model), visit.identity.context
+    sent = await visit.thread(id)._rewind(message_id, body.text, body.message_id, model, context)
     await visit.wake(await visit.log(id))
     return Receipt(id, sent.id)
 
@@ -267,7 +273,7 @@ def model_ids(visit: Visit) -> list[str]:
 
 async def require_room(visit: Visit, id: str, message_id: str | None) -> None:
     store, most = visit.engine.store, visit.site.limits.queued_messages
-    log = await store.find_log(THREAD, visit.user, id)
+    log = await store.find_log(THREAD, visit.user, checked_id(id, "thread"))
     if log and log.status != "idle":
         waiting = [sent.id for sent in (await read_thread(store, log.id)).unfinished().values()]
         if len(waiting) >= most and message_id not in waiting:
