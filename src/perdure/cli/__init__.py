@@ -31,6 +31,7 @@ _MODULES = {
     "stories": "stories",
     **dict.fromkeys(("sql", "result", "sync"), "sql"),
     **dict.fromkeys(("serve", "token"), "serve"),
+    "mcp": "mcp",
     "models": "models",
     "verify": "verify",
 }

@@ -1,0 +1,48 @@
+"""`perdure mcp`."""
+
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any, BinaryIO, TextIO
+
+import click
+
+from perdure.agent.agent import Agent
+from perdure.agent.inputs import checked_user
+from perdure.cli.options import agent_options, user_option
+from perdure.cli.output import note
+from perdure.cli.signals import run_command
+from perdure.errors import ConfigError
+
+
+def _with_wire(command: Callable[..., None]) -> Callable[..., None]:
+    """Keep standard input and output for the protocol, from before the agent's module runs.
+
+    This moves the descriptors themselves, since C code and child processes use them directly.
+    """
+
+    @functools.wraps(command)
+    def with_wire(**options: Any) -> None:
+        wire = os.fdopen(os.dup(0), "rb", closefd=False), os.fdopen(os.dup(1), "wb", closefd=False)
+        with open(os.devnull, "rb") as nothing:  # noqa: PTH123
+            os.dup2(nothing.fileno(), 0)
+        os.dup2(sys.stderr.fileno(), 1)
+        command(wire=wire, **options)
+
+    return with_wire
+
+
+@click.command()
+@user_option
+@_with_wire
+@agent_options
+def mcp(agent: Agent[Any], out: TextIO, wire: tuple[BinaryIO, BinaryIO], user: str | None) -> None:
+    """Serve the agent to an MCP client on standard input and output, as --user."""
+    try:
+        from perdure.server.mcp import serve
+    except ImportError as error:
+        raise ConfigError(f"This needs {error.name}: pip install 'perdure[mcp]'") from None
+    if wire[0].isatty():
+        note("This speaks MCP, and is for a client to start. Ctrl-C stops it.")
+    run_command(serve(agent, checked_user(user), *wire))

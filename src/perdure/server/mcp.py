@@ -1,0 +1,96 @@
+"""An agent as an MCP server, for one user. Importing this module imports the SDK.
+
+It runs only the turns that its client asks for. A worker's job, of taking up whatever any user is
+owed, is not for a process that one person's editor starts and stops.
+"""
+
+import asyncio
+import contextlib
+import io
+import itertools
+from collections.abc import AsyncIterator
+from importlib.metadata import version
+from typing import Any, BinaryIO
+
+import anyio
+from mcp import types
+from mcp.server.context import ServerRequestContext
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+from mcp.shared.exceptions import MCPError
+
+from perdure.agent.agent import Agent
+from perdure.errors import PerdureError
+from perdure.runtime.workers import in_thread
+from perdure.server.mcp_direct import Direct
+from perdure.server.mcp_tools import Offer, as_text
+from perdure.server.mcp_turns import Turns
+
+INSTRUCTIONS = (
+    "ask talks to the agent {!r}, which keeps each conversation as a thread. A result whose status "
+    "is waiting needs the person's decision: ask them, and never decide for them."
+)
+PROGRESS_S = 2.0  # between signs of life, by which a client can put its time-out off
+
+_Context = ServerRequestContext[Any]
+
+
+async def serve(agent: Agent[Any], user: str, reading: BinaryIO, writing: BinaryIO) -> None:
+    """Until the client closes its end."""
+    lines = _Lines(io.TextIOWrapper(reading, "utf-8", "replace"))
+    answers = anyio.wrap_file(io.TextIOWrapper(writing, "utf-8", newline="\n"))
+    async with server_for(agent, user) as server:
+        try:
+            async with stdio_server(lines, answers) as (incoming, outgoing):
+                await server.run(incoming, outgoing, server.create_initialization_options())
+        except* BrokenPipeError:
+            pass  # the client has gone
+
+
+@contextlib.asynccontextmanager
+async def server_for(agent: Agent[Any], user: str) -> AsyncIterator[Server[Any]]:
+    """On leaving, turns stop, and follow-up work gets its usual time to finish."""
+    async with agent._settling(user), agent._blueprint.engine() as engine:
+        direct = Direct(engine.store, user, agent._blueprint.mount.components)
+        async with contextlib.aclosing(Turns(agent, user, engine.store)) as turns:
+            yield _server(agent.name, [*turns.offers(), *direct.offers()])
+
+
+def _server(name: str, offers: list[Offer]) -> Server[Any]:
+    by_name = {offer.name: offer for offer in offers}
+
+    async def list_tools(*_: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[offer.described() for offer in offers])
+
+    async def call(context: _Context, asked: types.CallToolRequestParams) -> types.CallToolResult:
+        if asked.name not in by_name:
+            said = f"There is no tool {asked.name[:100]!r}. The tools are: {', '.join(by_name)}."
+            raise MCPError(types.INVALID_PARAMS, said)
+        reporting = asyncio.create_task(_report_progress(context))
+        try:
+            return await by_name[asked.name].call(asked.arguments or {})
+        except PerdureError as error:
+            return as_text("\n".join([str(error), *getattr(error, "__notes__", ())]), error=True)
+        finally:
+            reporting.cancel()
+
+    return Server(
+        "perdure",
+        version=version("perdure"),
+        instructions=INSTRUCTIONS.format(name),
+        on_list_tools=list_tools,
+        on_call_tool=call,
+    )
+
+
+async def _report_progress(context: _Context) -> None:
+    for count in itertools.count(1):
+        await asyncio.sleep(PROGRESS_S)
+        await context.session.report_progress(count, message="Still working.")
+
+
+class _Lines(anyio.AsyncFile[str]):
+    """The SDK's own read cannot be cancelled, so a signal would wait for the next line."""
+
+    async def readline(self) -> str:
+        return await in_thread(self.wrapped.readline)

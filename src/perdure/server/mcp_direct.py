@@ -1,0 +1,140 @@
+"""The components' own tools for an MCP client, with no thread, no model and no memory.
+
+One that only reads runs as it would in a turn. One that writes would name the model's reply as its
+source, so here it calls the same code as the user.
+"""
+
+import base64
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from functools import partial
+from types import SimpleNamespace
+from typing import Any, NoReturn, TypeVar
+
+from mcp.types import CallToolResult, ImageContent
+
+from perdure.agent.access import AsyncStore
+from perdure.components.files import shelf
+from perdure.components.files.component import Files, editing, writing
+from perdure.components.memory.settings import MemorySettings
+from perdure.components.memory.tools import memory_tools
+from perdure.components.paths import Paths, replaced_once, split_path
+from perdure.components.sql.component import SQL, preview_of
+from perdure.components.stories import library
+from perdure.components.stories.component import Stories
+from perdure.core.component import Component
+from perdure.core.tool import OwnTool
+from perdure.errors import InputError
+from perdure.models.attachments import sniff
+from perdure.models.providers import IMAGES
+from perdure.server.mcp_tools import Arguments, Effect, Offer, as_text
+from perdure.store.contract import Store
+
+T = TypeVar("T")
+
+MEMORY = "Search what the agent remembers about the user, and what was said in conversations."
+RUN = (
+    "Run one SELECT, in DuckDB's dialect, and see a preview of its result. An earlier result is a "
+    "table, named by its id."
+)
+
+
+class _Query(Arguments):
+    sql: str
+
+
+class _NoThread:
+    """As much of a `Runtime` as one call of a tool that reads has a use for."""
+
+    def __init__(self, store: Store, user: str) -> None:
+        self.logs, self.log = store, SimpleNamespace(id="", owner=user)
+        self._made: dict[str, Any] = {}
+
+    async def once(self, name: str, make: Callable[[], Awaitable[T]]) -> T:
+        if name not in self._made:
+            self._made[name] = await make()
+        return self._made[name]  # type: ignore[no-any-return]
+
+    def models(self, component: str) -> NoReturn:
+        raise InputError("That is an image, and not text. Ask the agent about it.")
+
+
+class Direct:
+    def __init__(self, store: Store, user: str, components: Sequence[Component[Any]]) -> None:
+        self._store, self._user, self._components = store, user, components
+        self._own = AsyncStore(store, only=user)
+
+    def offers(self) -> Iterator[Offer]:
+        search, *_ = memory_tools(MemorySettings())
+        yield self._offer(search)._replace(name="search_memory", description=MEMORY)
+        for part in self._components:
+            if isinstance(part, SQL | Files | Stories | Paths):
+                yield from (self._offer(tool) for tool in part.tools if isinstance(tool, OwnTool))
+
+    def _offer(self, tool: OwnTool) -> Offer:
+        name = tool.spec.name
+        if name == "run_sql":
+            return Offer(name, RUN, _Query, self._run_sql)
+        writers = {
+            "write_file": self._write_file,
+            "edit_file": self._edit_file,
+            "write_story": self._write_story,
+            "edit_story": self._edit_story,
+            "refresh_story": self._refresh_story,
+        }
+        read = partial(self._read_file if name == "read_file" else self._read, tool)
+        effect: Effect = "adds" if name in writers else "reads"
+        arguments = tool.arguments or Arguments
+        return Offer(name, tool.spec.description, arguments, writers.get(name, read), effect)
+
+    async def _read(self, tool: OwnTool, given: Any) -> CallToolResult:
+        found = await tool.run(_NoThread(self._store, self._user), None, None, given)
+        return as_text(found.text, error=found.error)
+
+    async def _read_file(self, tool: OwnTool, given: Any) -> CallToolResult:
+        has_files = any(isinstance(part, Files) for part in self._components)
+        if has_files and split_path(given.path)[0] == shelf.FILES:
+            data = await self._own.read_bytes(given.path)
+            if (kind := sniff(data)) in IMAGES:
+                encoded = base64.b64encode(data).decode()
+                image = ImageContent(type="image", data=encoded, mime_type=kind)
+                return CallToolResult(content=[image])
+        return await self._read(tool, given)
+
+    async def _run_sql(self, given: _Query) -> CallToolResult:
+        result = await self._sql.query(self._store, self._user, given.sql)
+        return as_text(await preview_of(self._store, result))
+
+    async def _write_file(self, given: Any) -> CallToolResult:
+        return await self._change(writing(given.path, given.text))
+
+    async def _edit_file(self, given: Any) -> CallToolResult:
+        return await self._change(editing(self._store, given.path, given.old, given.new))
+
+    async def _change(self, change: shelf.Change) -> CallToolResult:
+        version = await shelf.write(self._store, self._user, change)
+        return as_text(f"Wrote version {version.number} of files/{version.path}.")
+
+    async def _write_story(self, given: Any) -> CallToolResult:
+        async def make(_: str) -> str:
+            return str(given.text)
+
+        return await self._revise(given, make)
+
+    async def _edit_story(self, given: Any) -> CallToolResult:
+        async def make(text: str) -> str:
+            return replaced_once(text, given.old, given.new)
+
+        return await self._revise(given, make)
+
+    async def _refresh_story(self, given: Any) -> CallToolResult:
+        make = partial(library.refreshed, self._store, self._user, self._sql, sources=())
+        return await self._revise(given, make)
+
+    async def _revise(self, given: Any, make: Callable[[str], Awaitable[str]]) -> CallToolResult:
+        edit = library.Edit(given.name, given.version, "user")
+        version = await library.write(self._store, self._user, edit, make)
+        return as_text(f"Wrote version {version.number} of stories/{version.name}.")
+
+    @property
+    def _sql(self) -> SQL:
+        return next(part for part in self._components if isinstance(part, SQL))

@@ -1,0 +1,59 @@
+"""What a tool of the MCP server is. Its arguments are a Struct, which checks and describes them."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from mcp.types import CallToolResult, TextContent, Tool, ToolAnnotations
+from msgspec import Struct
+
+from perdure.core.text import clean, clean_json
+from perdure.errors import InputError
+
+Effect = Literal["reads", "adds", "acts"]
+
+
+class Arguments(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class Offer(NamedTuple):
+    """A client may let a tool that "reads" run unasked. One that "acts" reaches the agent's own."""
+
+    name: str
+    description: str
+    arguments: type[Struct]
+    run: Callable[[Any], Awaitable[CallToolResult]]
+    effect: Effect = "reads"
+
+    def described(self) -> Tool:
+        (schema,) = msgspec.json.schema_components([self.arguments])[1].values()
+        del schema["title"]
+        acts = self.effect == "acts"
+        hints = ToolAnnotations(
+            read_only_hint=self.effect == "reads", destructive_hint=acts, open_world_hint=acts
+        )
+        return Tool(
+            name=self.name, description=self.description, input_schema=schema, annotations=hints
+        )
+
+    async def call(self, given: dict[str, Any]) -> CallToolResult:
+        try:
+            # Models often send null for an argument that they mean to leave out.
+            values = clean_json({name: value for name, value in given.items() if value is not None})
+            arguments = msgspec.convert(values, self.arguments, strict=False)
+        except ValueError as error:
+            raise InputError(f"Invalid arguments for {self.name}: {error}.") from None
+        return await self.run(arguments)
+
+
+def as_text(text: str, *, error: bool = False) -> CallToolResult:
+    return CallToolResult(content=[TextContent(type="text", text=clean(text))], is_error=error)
+
+
+def as_data(data: dict[str, Any], *, error: bool = False) -> CallToolResult:
+    """As text too, since some clients show a model nothing else."""
+    encoded = msgspec.json.encode(data)
+    result = as_text(encoded.decode(), error=error)
+    result.structured_content = msgspec.json.decode(encoded)
+    return result

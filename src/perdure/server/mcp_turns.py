@@ -1,0 +1,177 @@
+"""The MCP tools that talk to the agent. A turn goes on when its caller stops waiting."""
+
+import asyncio
+import json
+from collections.abc import Coroutine
+from typing import Annotated, Any
+
+from mcp.types import CallToolResult
+from msgspec import Meta
+
+from perdure.agent.access import AsyncStore
+from perdure.agent.agent import Agent
+from perdure.agent.inputs import new_thread_id
+from perdure.agent.reply import Pending, Reply
+from perdure.agent.thread import Thread
+from perdure.errors import InputError, TurnFailed
+from perdure.server.mcp_tools import Arguments, Offer, as_data
+from perdure.store.contract import Store
+
+ASK = (
+    "Send the agent a message, and wait for its answer. To continue a conversation, give the "
+    "thread of an earlier result. A message_id that is sent again gives the same turn's answer."
+)
+RESUME = (
+    "Wait for a thread's last turn, and give its answer. Use it after a call timed out, after an "
+    "operator has decided, or to try a failed turn again."
+)
+APPROVE = (
+    "Let a pending call run, and wait for the agent's answer. Use it only when the person has "
+    "said so. arguments replace all of the call's own."
+)
+DENY = "Refuse what is pending, and wait for the agent's answer. The agent is told the reason."
+ANSWER = "Give the person's answer to a pending question or review, and wait for the agent's."
+CANCEL = "Stop a thread's unfinished turn."
+THREADS = "List the conversations with the agent, the most recently active first."
+SEARCH = "Find the messages that best match a text, with their threads, in all conversations."
+
+Limit = Annotated[int, Meta(ge=1, le=100)]
+
+
+class _Ask(Arguments):
+    message: str
+    thread: str = ""
+    message_id: str = ""
+
+
+class _Thread(Arguments):
+    thread: str
+
+
+class _Pending(_Thread):
+    id: str
+
+
+class _Approve(_Pending):
+    arguments: dict[str, Any] | None = None
+
+
+class _Deny(_Pending):
+    reason: str = ""
+
+
+class _Answer(_Pending):
+    text: str
+
+
+class _List(Arguments):
+    limit: Limit = 20
+
+
+class _Search(Arguments):
+    query: str
+    limit: Limit = 10
+
+
+class Turns:
+    def __init__(self, agent: Agent[Any], user: str, store: Store) -> None:
+        self._agent, self._user, self._own = agent, user, AsyncStore(store, only=user)
+        self._running: set[asyncio.Task[Reply[Any]]] = set()
+
+    def offers(self) -> list[Offer]:
+        """Each decision is a tool of its own, so that a client can confirm `approve` alone."""
+        return [
+            Offer("ask", ASK, _Ask, self._ask, "acts"),
+            Offer("resume", RESUME, _Thread, self._resume, "acts"),
+            Offer("approve", APPROVE, _Approve, self._decide, "acts"),
+            Offer("deny", DENY, _Deny, self._decide, "acts"),
+            Offer("answer", ANSWER, _Answer, self._decide, "acts"),
+            Offer("cancel", CANCEL, _Thread, self._cancel, "acts"),
+            Offer("list_threads", THREADS, _List, self._list),
+            Offer("search_threads", SEARCH, _Search, self._search),
+        ]
+
+    async def aclose(self) -> None:
+        """An orderly stop. What is unfinished stays owed."""
+        for task in self._running:
+            task.cancel()
+        await asyncio.gather(*self._running, return_exceptions=True)
+
+    async def _ask(self, given: _Ask) -> CallToolResult:
+        thread, id = given.thread or new_thread_id(), given.message_id or None
+        turn = self._agent.run(given.message, thread=thread, user=self._user, message_id=id)
+        return await self._outcome(turn)
+
+    async def _resume(self, given: _Thread) -> CallToolResult:
+        return await self._outcome(self._agent.resume(given.thread, user=self._user))
+
+    async def _decide(self, given: _Approve | _Deny | _Answer) -> CallToolResult:
+        async def decide(thread: Thread[Any]) -> Reply[Any]:
+            async with thread._own():  # so that nothing is decided for another agent's turn
+                if any(p.id == given.id and p.operator for p in await thread.pending()):
+                    raise InputError(
+                        f"{given.id} is for an operator to decide, and not the thread's own user. "
+                        "Use resume once one has, or cancel the turn."
+                    )
+            if isinstance(given, _Approve):
+                await thread.approve(given.id, arguments=given.arguments)
+            elif isinstance(given, _Deny):
+                await thread.deny(given.id, given.reason.strip())
+            else:
+                await thread.answer(given.id, given.text)
+            return await self._agent.resume(thread.id, user=self._user)
+
+        return await self._outcome(decide(self._agent.thread(given.thread, self._user)))
+
+    async def _cancel(self, given: _Thread) -> CallToolResult:
+        return as_data({"cancelled": await self._own.thread(given.thread).cancel()})
+
+    async def _list(self, given: _List) -> CallToolResult:
+        found = await self._own.threads()
+        usable = [t for t in found if not t.parent and t.agent in (self._agent.name, "")]
+        rows = [
+            {"thread": t.id, "title": await self._own.thread(t.id).title()}
+            | {"status": t.status, "updated": t.updated}
+            for t in usable[: given.limit]
+        ]
+        return as_data({"threads": rows})
+
+    async def _search(self, given: _Search) -> CallToolResult:
+        return as_data({"hits": await self._own.search(given.query, limit=given.limit)})
+
+    async def _outcome(self, turn: Coroutine[Any, Any, Reply[Any]]) -> CallToolResult:
+        self._running.add(task := asyncio.create_task(turn))
+        task.add_done_callback(self._ended)
+        await asyncio.wait([task])  # which leaves it running if this is cancelled
+        try:
+            reply = task.result()
+        except TurnFailed as failure:
+            failed = {"status": "failed", "thread": failure.thread, "cause": failure.cause}
+            advice = {"detail": str(failure), "next": "resume tries the turn again."}
+            return as_data(failed | advice, error=True)
+        return as_data(_described(reply))
+
+    def _ended(self, task: asyncio.Task[Reply[Any]]) -> None:
+        self._running.discard(task)
+        if not task.cancelled():
+            task.exception()  # its caller may have left, and a failed turn is in the log
+
+
+def _described(reply: Reply[Any]) -> dict[str, Any]:
+    told = {"status": reply.status, "thread": reply.thread, "message_id": reply.message_id}
+    if reply.status == "waiting":
+        return told | {"pending": reply.pending, "next": " ".join(map(_advice, reply.pending))}
+    if reply.status == "cancelled":
+        return told | {"partial": reply.partial}
+    extras = {"truncated": reply.truncated, "citations": reply.citations}
+    output = json.loads(reply._json) if reply._json else reply.output
+    return told | {"output": output} | {name: value for name, value in extras.items() if value}
+
+
+def _advice(pending: Pending) -> str:
+    if pending.operator:
+        return f"{pending.id} waits for an operator. Use resume once one has decided."
+    if pending.kind in ("question", "review"):
+        return f"Put {pending.id} to the person, then use answer or deny."
+    again = " It was cut short, and may have taken effect." * (pending.kind == "rerun")
+    return f"Ask the person whether {pending.id} may run, then use approve or deny.{again}"
