@@ -412,7 +412,7 @@ async def test_cancelling_an_operators_interrupt_stops_the_turn(front):
 
 
 async def test_an_expired_interrupt_can_be_cancelled_and_not_approved(front):
-    @tool(approval=True, approval_timeout=0.5)
+    @tool(approval=True, approval_timeout=1)
     def hurry() -> str:
         """Be quick."""
         return "ran"
