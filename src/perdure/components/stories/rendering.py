@@ -32,6 +32,22 @@ Rows = Sequence[Sequence[Any]]
 QUICK_CHARS = 2000  # a text so short is not worth a thread
 
 _ID = re.compile(r"\br[1-9][0-9]{0,8}\b", re.IGNORECASE)
+_LOOK: dict[str, Any] = {
+    "width": 600,
+    "height": 220,
+    "padding": 8,
+    "config": {
+        "view": {"stroke": None},
+        "axis": {
+            "labelFontSize": 12,
+            "titleFontSize": 12,
+            "titleFontWeight": 400,
+            "titlePadding": 12,
+        },
+        "axisY": {"tickCount": 5, "domain": False, "ticks": False, "labelPadding": 8},
+        "scale": {"bandPaddingInner": 0.35},
+    },
+}
 _SCROLLS = '<div class="scrolls" tabindex="0">'
 
 
@@ -73,7 +89,8 @@ def _html(
         shown = table(spec, result, own) if isinstance(spec, Table) else _chart(spec, result, own)
         most = spec.rows if isinstance(spec, Table) else result.row_count
         count = f" The first {most:,} of {result.row_count:,} rows." * (result.row_count > most)
-        caption = f"{escape(spec.title)}{count} {cite(result.id)}"
+        title = spec.title or (f"{spec.y} by {spec.x}" if isinstance(spec, Chart) else "")
+        caption = f"{escape(title)}{count} {cite(result.id)}"
         return f"<figure>{shown}<figcaption>{caption}</figcaption></figure>\n"
 
     def fence(renderer: Any, tokens: Any, index: int, *rest: Any) -> str:
@@ -156,8 +173,7 @@ def _chart(spec: Chart, result: Result, rows: Rows) -> str:
         {key: _plain(row[names.index(name)]) for key, name in channels.items()} for row in rows
     ]
     chart = {"data": {"values": values}, "mark": spec.type, "encoding": encoding}
-    size = {"width": 600, "height": 300, "padding": 12}
-    return str(vl_convert.vegalite_to_svg(chart | size, allowed_base_urls=[]))
+    return str(vl_convert.vegalite_to_svg(chart | _LOOK, allowed_base_urls=[]))
 
 
 def _scale(kind: str, discrete: bool) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 import time
 from bisect import bisect_right
 from collections.abc import AsyncGenerator
@@ -111,7 +112,8 @@ async def live(visit: Visit, id: Id, after: str = "") -> Response:
                 began = time.monotonic()
                 if frame or talk.changed:
                     frame["patches"] = [await painter.patch(p) for p in talk.changed.values()]
-                    frame |= {"meter": str(await macros.meter(talk)), "busy": talk.busy}
+                    frame["meter"] = str(await macros.meter(talk))
+                    frame |= {"busy": talk.busy, "status": talk.status}
                     rest_s = max(FRAME_S, RESTS * (time.monotonic() - began))
                     yield event(msgspec.json.encode(frame), id=batch[-1][0].seq)
                     if isinstance(batch[-1][1], updates.Delta):
@@ -164,6 +166,14 @@ async def search(
     for hit in found.items:
         if log := await visit.engine.store.find_log(THREAD, visit.user, hit.thread):
             title = (await threads.row_of(visit, log)).title
-            hits.append((hit, title, excerpt(hit.text, q, EXCERPT_CHARS)))
+            hits.append((hit, title, bool(log.parent), _runs(hit.text, q)))
     named = [row for row in rows if q.casefold() in row.title.casefold()]
     return await page(visit, "search", q=q, named=named, hits=hits, next=found.next)
+
+
+def _runs(text: str, query: str) -> list[str]:
+    """An excerpt, split so that every second piece is a word of the query."""
+    start, shown = excerpt(text, query, EXCERPT_CHARS)
+    shown = "…" * bool(start) + shown + "…" * (start + len(shown) < len(text))
+    words = sorted(re.findall(r"\w{2,}", query), key=len, reverse=True)
+    return re.split(rf"\b({'|'.join(words)})", shown, flags=re.IGNORECASE) if words else [shown]

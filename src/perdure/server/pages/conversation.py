@@ -81,7 +81,7 @@ class Ending(Piece):
 
 @dataclass(eq=False, slots=True)
 class Exchange(Piece):
-    """A message and all that came of it. History that was imported may begin with no message."""
+    """A message and all that came of it. Imported history or a compaction may have none."""
 
     macro = "exchange"
     message: up.UserMessage | None
@@ -107,6 +107,11 @@ class Conversation:
     def busy(self) -> bool:
         """Whether there is a turn to stop."""
         return bool(self._unfinished)
+
+    @property
+    def status(self) -> str:
+        now = self._current.ending.status if self._current else ""
+        return now if now in ("waiting", "failed") else "running" if self.busy else "idle"
 
     def forget_shown(self) -> None:
         """Drop what a page has been sent and no later update can change."""
@@ -186,8 +191,10 @@ class Conversation:
             case up.Compacting():
                 self._compacting(True)
             case up.Compacted():
-                self._add(Cut(*self._place("k", update.seq), update.summary))
                 self._compacting(False)
+                if not self.busy:  # it is no part of the last answer
+                    self._begin(update.seq, None)
+                self._add(Cut(*self._place("k", update.seq), update.summary))
 
     def _begin(self, seq: int, message: up.UserMessage | None) -> Exchange:
         imported = message is None or message.imported
@@ -215,7 +222,7 @@ class Conversation:
         self._calls = {c.id: Called(f"c{c.id}", written.parent, reply.seq, c) for c in reply.calls}
         for called in self._calls.values():
             self._add(called)
-        self.tokens = reply.usage.input_tokens + reply.usage.output_tokens or self.tokens
+        self.tokens += reply.usage.output_tokens
 
     def _end(self, update: up.TurnEnded) -> None:
         if update.turn not in self.exchanges:

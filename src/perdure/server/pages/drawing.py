@@ -75,6 +75,7 @@ def _environment() -> jinja2.Environment:
         "one_line": one_line,
         "number": "{:,}".format,
         "json": _json,
+        "gist": _gist,
         "money": _money,
         "size": _size,
         "time": _time,
@@ -84,6 +85,10 @@ def _environment() -> jinja2.Environment:
 
 def _json(value: Any, indent: int | None = None) -> str:
     return clean(json.dumps(value, ensure_ascii=False, indent=indent))
+
+
+def _gist(arguments: dict[str, Any]) -> str:
+    return one_line(", ".join(v if isinstance(v, str) else _json(v) for v in arguments.values()))
 
 
 def _money(dollars: float | None) -> str:

@@ -24,7 +24,6 @@ class Bar(NamedTuple):
     """The largest request of a run of steps, which is one step unless there are very many."""
 
     request: ModelRequest
-    tokens: int
     compacted: bool
 
 
@@ -53,7 +52,7 @@ async def inspect(
         usage=sum((one.usage for one in requests if one.usage), Usage()),
         requests=requests,
         steps=len(steps),
-        bars=bars(steps),
+        bars=_bars(steps),
         explained=explained,
         events=events,
         earlier=max(1, first - EVENTS) if first > 1 else None,
@@ -61,13 +60,9 @@ async def inspect(
     )
 
 
-def bars(steps: list[ModelRequest]) -> list[Bar]:
+def _bars(steps: list[ModelRequest]) -> list[Bar]:
     size, found = max(1, -(-len(steps) // BARS)), []
     for start in range(0, len(steps), size):
-        largest = max(run := steps[start : start + size], key=_tokens)
-        found.append(Bar(largest, _tokens(largest), any(step.compacted for step in run)))
+        largest = max(run := steps[start : start + size], key=lambda step: step.tokens)
+        found.append(Bar(largest, any(step.compacted for step in run)))
     return found
-
-
-def _tokens(request: ModelRequest) -> int:
-    return (request.usage.input_tokens if request.usage else 0) or request.tokens

@@ -7,8 +7,6 @@ import { byId, load, localise, morph, on, refresh, toast } from "./page.js";
 const CHILD_POLL_MS = 1500;
 
 localise(document);
-if (byId("reading")) import("./live.js");
-if (byId("composer")) import("./composer.js");
 if (byId("picker")?.dataset.upload) onFiles(upload);
 if (byId("theme")) byId("theme").value = document.documentElement.dataset.theme;
 

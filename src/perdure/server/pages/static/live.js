@@ -51,7 +51,8 @@ function apply(frame, seq) {
   }
   if (byId("meter")) morph(byId("meter"), parse(frame.meter));
   Object.assign(content.dataset, { seq, busy: frame.busy });
-  if (!frame.busy) document.querySelector("#threads [aria-current] .dot")?.remove();
+  const dot = document.querySelector("#threads [aria-current] .dot");
+  if (dot) Object.assign(dot, { className: `dot ${frame.status}`, title: frame.status });
 }
 
 export function toEnd() {
