@@ -31,6 +31,7 @@ MIN_SECRET_CHARS = 8  # a shorter key is a placeholder, and hiding it would garb
 _KEY_HEADERS = frozenset({"authorization", "x-api-key", "api-key", "x-goog-api-key"})
 _MAX_ERROR_BYTES = 2**20
 _MAX_RAW_BODY_BYTES = 2**20  # aiohttp wants a larger body as a file
+_SLACK = 1.01
 _TRAILER_S = 1.0  # for a server to end a finished response, so that the connection can be reused
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, RecursionError)
 
@@ -178,7 +179,10 @@ class HttpEndpoint(Endpoint):
                     break
                 if decoder.started or decoder.done:
                     wait_s = _TRAILER_S if decoder.done else self._timeouts.idle_s
-                    deadline.reschedule(asyncio.get_running_loop().time() + wait_s)
+                    # With some slack, since a new timer costs as much as decoding a token.
+                    left_s = (deadline.when() or 0) - (now := asyncio.get_running_loop().time())
+                    if not wait_s <= left_s <= wait_s * _SLACK:
+                        deadline.reschedule(now + wait_s * _SLACK)
         if not decoder.error:
             feed(decoder, parser.finish() if streamed else [b"".join(whole)])
 

@@ -265,18 +265,21 @@ class Engine:
     async def _scan_for_work(self) -> None:
         while True:
             try:
-                await self._take_up(await self.store.owed(self.blueprint.name, now_ms()))
+                if self._room():  # or it would list all that runs here, and start nothing
+                    await self._take_up(await self.store.owed(self.blueprint.name, now_ms()))
             except PerdureError as error:
                 logger.error("Cannot look for owed work: %s", error)
                 await asyncio.sleep(FAULT_PAUSE_MS / 1000)
             await asyncio.sleep(SCAN_S)
 
+    def _room(self) -> int:
+        return max(0, MAX_BACKGROUND_THREADS - sum(not s.waiters for s in self._seats.values()))
+
     async def _take_up(self, logs: Sequence[LogInfo]) -> None:
         now = now_ms()
         self._paused = {log: until for log, until in self._paused.items() if until > now}
-        room = MAX_BACKGROUND_THREADS - sum(not seat.waiters for seat in self._seats.values())
         free = [log for log in logs if not log.leased and log.id not in self._paused]
-        for log in free[: max(0, room)]:
+        for log in free[: self._room()]:
             with self.seat(log) as seat:
                 await self.start(seat)
 

@@ -35,7 +35,8 @@ class Place(NamedTuple):
     reasoning: int = 0
 
     def __str__(self) -> str:
-        return ":".join(map(str, self)) if self.text or self.reasoning else str(self.seq)
+        seq, text, reasoning = self
+        return f"{seq}:{text}:{reasoning}" if text or reasoning else str(seq)
 
     @classmethod
     def read(cls, given: str, log: LogInfo) -> "Place":
@@ -126,5 +127,9 @@ class _Teller:
 
     def _more(self, channel: Channel, text: str) -> Iterator[Told]:
         if text:
-            self.place = self.place._replace(**{channel: getattr(self.place, channel) + len(text)})
+            seq, said, thought = self.place
+            if channel == "text":
+                self.place = Place(seq, said + len(text), thought)
+            else:
+                self.place = Place(seq, said, thought + len(text))
             yield self.place, Delta(channel, text)

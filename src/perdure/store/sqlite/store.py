@@ -410,9 +410,15 @@ class SqliteStore(Store):
         with self._watching:
             logs = msgspec.json.encode(list(self._watchers)).decode()
         if logs != "[]":
-            query = "SELECT id, head FROM logs WHERE id IN (SELECT value FROM json_each(?))"
-            for log, head in db.execute(query, (logs,)).fetchall():
-                self._announce(log, head)
+            # As one row, since each row means waiting for a busy event loop to give up the GIL.
+            (heads,) = db.execute(
+                "SELECT json_group_object(id, head) FROM logs "
+                "WHERE id IN (SELECT value FROM json_each(?))",
+                (logs,),
+            ).fetchall()[0]
+            for log, head in msgspec.json.decode(heads).items():
+                if head != self._heads.get(log):
+                    self._announce(log, head)
 
     def _announce(self, log: str, head: int) -> None:
         with self._watching:
