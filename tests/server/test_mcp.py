@@ -167,7 +167,7 @@ def test_a_missing_sdk_is_an_error_that_names_the_extra(folder):
     folder.write('sys.modules["mcp"] = None\nagent = Agent(ScriptedModel([]))')
     ended = folder.run(*COMMAND)
     assert (ended.returncode, ended.stdout) == (1, "")
-    assert "pip install 'perdure[mcp]'" in ended.stderr
+    assert 'pip install ".[mcp]"' in ended.stderr
 
 
 async def test_a_thread_is_continued_found_again_and_asked_once_per_message_id(make):

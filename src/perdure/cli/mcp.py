@@ -13,6 +13,7 @@ from perdure.agent.inputs import checked_user
 from perdure.cli.options import agent_options, user_option
 from perdure.cli.output import note
 from perdure.cli.signals import run_command
+from perdure.core.text import needs_extra
 from perdure.errors import ConfigError
 
 
@@ -41,8 +42,8 @@ def mcp(agent: Agent[Any], out: TextIO, wire: tuple[BinaryIO, BinaryIO], user: s
     """Serve the agent to an MCP client on standard input and output, as --user."""
     try:
         from perdure.server.mcp import serve
-    except ImportError as error:
-        raise ConfigError(f"This needs {error.name}: pip install 'perdure[mcp]'") from None
+    except ImportError:
+        raise ConfigError(needs_extra("The MCP server", "mcp")) from None
     if wire[0].isatty():
         note("This speaks MCP, and is for a client to start. Ctrl-C stops it.")
     run_command(serve(agent, checked_user(user), *wire))

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from perdure.components import office
-from perdure.core.text import clean
+from perdure.core.text import clean, needs_extra
 from perdure.errors import InputError
 
 MAX_PAGES = 5000
@@ -72,9 +72,7 @@ def _library(module: str) -> Any:
     try:
         return import_module(module)
     except ImportError:
-        raise InputError(
-            "Reading documents needs an extra: pip install 'perdure[documents]'"
-        ) from None
+        raise InputError(needs_extra("Reading documents", "documents")) from None
 
 
 def _spread_json(text: str) -> str:

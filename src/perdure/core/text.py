@@ -95,6 +95,10 @@ def one_line(text: str, width: int = 100) -> str:
     return line if len(line) <= width else f"{line[: width - 3]}..."
 
 
+def needs_extra(what: str, extra: str) -> str:
+    return f'{what} needs an extra. Run `pip install ".[{extra}]"` in your clone of Perdure.'
+
+
 def diff(old: str, new: str, old_version: int, new_version: int) -> str:
     """In the unified form."""
     import difflib

@@ -7,12 +7,13 @@ from importlib.util import find_spec
 from typing import NamedTuple
 
 from perdure.core.request import Settings
+from perdure.core.text import needs_extra
 from perdure.errors import InputError
 from perdure.models.providers import IMAGES
 
 MAX_EDGE = 2000
 MAX_BYTES = 2_900_000  # under 4 MB as base64
-NO_PILLOW = 'To have images scaled, run `pip install ".[documents]"` in your clone of Perdure.'
+NO_PILLOW = needs_extra("Scaling images", "documents")
 
 
 class Picture(NamedTuple):

@@ -13,6 +13,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+from perdure.core.text import needs_extra
 from perdure.errors import ConfigError
 
 MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -26,9 +27,7 @@ _NEEDS = ("huggingface_hub", "numpy", "safetensors", "tokenizers")
 def load() -> "CrossEncoder":
     """Blocks, the first time on a download. PERDURE_RERANKER may name a folder with the model."""
     if not all(map(find_spec, _NEEDS)):
-        raise ConfigError(
-            'Reranking needs an extra. Run `pip install ".[embeddings]"` in your clone of Perdure.'
-        )
+        raise ConfigError(needs_extra("Reranking", "embeddings"))
     return _load(os.environ.get("PERDURE_RERANKER", ""))
 
 

@@ -3,6 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from perdure.core.text import needs_extra
 from perdure.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -20,5 +21,5 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'perdure.server' has no attribute {name!r}")
         try:
             return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
-        except ModuleNotFoundError as error:
-            raise ConfigError(f"This needs {error.name}: pip install 'perdure[server]'") from None
+        except ModuleNotFoundError:
+            raise ConfigError(needs_extra("The server", "server")) from None

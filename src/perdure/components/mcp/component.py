@@ -22,7 +22,7 @@ from perdure.core.component import Component, Effect, Moment, Runtime, Work
 from perdure.core.event import Event, Record
 from perdure.core.machine import fail
 from perdure.core.request import RECALL, ToolSpec
-from perdure.core.text import clip
+from perdure.core.text import clip, needs_extra
 from perdure.core.thread import Thread, Turn
 from perdure.core.tool import Approval, Found, OnCrash, OwnTool, Place, Tool, Traits
 from perdure.errors import ConfigError
@@ -36,7 +36,7 @@ SEARCH_DESCRIPTION = (
     "There are {count} more tools, which you can call once this has found them. Give some "
     "keywords for what you need to do, or the names of tools. They are: {names}"
 )
-NO_SDK = 'MCP needs an extra. Run `pip install ".[mcp]"` in your clone of Perdure, then resume.'
+NO_SDK = f"{needs_extra('MCP', 'mcp')} Then resume."
 MAX_FOUND = 5
 MAX_LOADED = 30
 MAX_NAMES_CHARS = 2000

@@ -9,6 +9,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from perdure.core.text import needs_extra
 from perdure.errors import ConfigError
 
 _SETTINGS = {
@@ -23,7 +24,7 @@ def library(module: str, extra: str = "sql") -> Any:
     try:
         return import_module(module)
     except ImportError:
-        raise ConfigError(f"This needs {module}: pip install 'perdure[{extra}]'") from None
+        raise ConfigError(needs_extra(f"Loading {module}", extra)) from None
 
 
 def quoted(*names: str) -> str:

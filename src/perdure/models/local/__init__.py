@@ -7,6 +7,7 @@ import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from perdure.core.text import needs_extra
 from perdure.errors import ConfigError
 
 __all__ = ["DEFAULT_MODEL", "LocalServer", "serve"]
@@ -59,10 +60,7 @@ def _start(name: str, requested: int | None) -> LocalServer:
     try:
         from perdure.models.local import header, locate, server
     except ImportError as error:
-        raise ConfigError(
-            f"Local models need Perdure's `local` extra, which did not load ({error}). "
-            'Run `pip install ".[local]"` in your clone of Perdure.'
-        ) from error
+        raise ConfigError(f"{needs_extra('A local model', 'local')} ({error})") from error
 
     model = header.read(locate.locate(name))
     window = requested or min(model.context_window, DEFAULT_WINDOW)
