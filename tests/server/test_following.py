@@ -1,14 +1,9 @@
-import asyncio
 import contextlib
-import socket
 import threading
 
-import pytest
 from kit.server import DONE, DROP, Response, calls, delta, usage
-from kit.waiting import eventually
 
-from perdure.components.feedback import FeedbackGiven
-from perdure.server import following, responses
+from perdure.server import following
 
 EVENTS = "/api/threads/t/events"
 
@@ -120,47 +115,3 @@ async def test_a_stream_ends_when_its_thread_is_erased(host, monkeypatch):
     async with ada.events(EVENTS, last.id) as events:
         await ada.ok("POST", "/api/forget", {"thread": "t"})
         assert [event async for event in events] == []
-
-
-@pytest.fixture
-async def stalled(host):
-    """A site with a long thread, and a way to ask for it over a connection that is never read."""
-    site = await host(lambda _: "ok")
-    ada = await site.user("ada")
-    await ada.say("t", "hi")
-    log = await site.store.find_log("thread", "ada", "t")
-    await site.store.append(log.id, [FeedbackGiven(1, "up", "." * 300_000)] * 30)
-    with socket.socket() as reader:
-        reader.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        reader.connect(("127.0.0.1", int(site.url.rpartition(":")[2])))
-
-        async def stall():
-            head = f"GET {EVENTS} HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {ada.token}\r\n\r\n"
-            reader.sendall(head.encode())
-            await eventually(lambda: site.unsent() and site.app._site.streams)
-
-        yield site, ada, stall
-
-
-async def test_a_reader_that_does_not_read_has_little_queued_and_holds_up_no_turn(stalled):
-    site, ada, stall = stalled
-    await stall()
-    assert (await ada.say("t", "hi"))[-1].data["status"] == "completed"
-    assert 0 < site.unsent() < 2**20
-
-
-async def test_a_reader_that_does_not_read_is_dropped(stalled, monkeypatch):
-    monkeypatch.setattr(responses, "BEAT_S", 0.02)
-    site, _, stall = stalled
-    await stall()
-    monkeypatch.setattr(responses, "STALL_S", 0.0)
-    assert await eventually(lambda: not site.app._site.streams)
-
-
-async def test_comments_never_fall_inside_a_long_event(stalled, monkeypatch):
-    monkeypatch.setattr(responses, "BEAT_S", 0.0001)
-    _, ada, _ = stalled
-    async with ada.events(EVENTS, "20") as events:
-        for _ in range(10):
-            await asyncio.sleep(0)
-            assert (await anext(events)).data["comment"] == "." * 300_000

@@ -19,12 +19,13 @@ from starlette.types import Message, Receive, Scope, Send
 from perdure.agent.agent import Agent
 from perdure.errors import ConfigError
 from perdure.server import access, openapi
-from perdure.server.access import Guest
+from perdure.server.access import Guest, Visit
 from perdure.server.ag_ui import runs
 from perdure.server.api import account, approvals, files, inspection, memories, stories, threads
 from perdure.server.limits import Rates, ServerLimits
 from perdure.server.pages import PAGES, refusal_page
 from perdure.server.problems import Refused, refusal
+from perdure.server.responses import metered
 from perdure.server.routing import Route, as_json
 from perdure.server.site import Authenticate, Site, lowered
 from perdure.server.tokens import Identity
@@ -109,7 +110,10 @@ class App:
         route, guest = routes.get(request.method) or routes["GET"], None
         try:
             guest = await access.admit(self._site, request, route.level)
-            return await route.answer(guest)
+            response = await route.answer(guest)
+            if isinstance(guest, Visit) and route.method == "GET":  # a change is too late to refuse
+                return metered(guest, response)
+            return response
         except Exception as error:
             engine = self._site.engine()
             refused = refusal(error, engine.store.location if engine else "")

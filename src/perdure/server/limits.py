@@ -23,6 +23,8 @@ class ServerLimits:
     """Requests that may come at once, before that rate applies."""
     streams: int = 1000
     """Event streams that one user has open."""
+    unread_mb: float = 200
+    """Large responses, such as files, that one user has asked for and not yet read."""
     queued_messages: int = 100
     """Messages in one thread that have no answer yet."""
 

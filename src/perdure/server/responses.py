@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import AsyncGenerator
 from urllib.parse import quote
 
@@ -20,6 +21,7 @@ BYTES = "application/octet-stream"
 BEAT_S = 15.0  # between comments on a quiet stream, and between checks of its token
 STALL_S = 60.0  # after which a reader that takes nothing is dropped
 SLICE_BYTES = 2**16
+LARGE_BYTES = 2**18
 INERT = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'self'; sandbox"
 
 
@@ -92,6 +94,35 @@ class Stream(Response):
                     return
             elif self.media_type == EVENTS:
                 await _put(send, b":\n\n")
+
+
+class _Large(Response):
+    def __init__(self, visit: Visit, whole: Response) -> None:
+        self._visit, self.body = visit, whole.body
+        self.status_code, self.raw_headers = whole.status_code, whole.raw_headers
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        site, held = self._visit.site, Counter({self._visit.user: len(self.body)})
+        site.unread += held
+        try:
+            head = {"status": self.status_code, "headers": self.raw_headers}
+            await send({"type": "http.response.start", **head})
+            with contextlib.suppress(OSError):  # the reader has left or stalled
+                for start in range(0, len(self.body), SLICE_BYTES):
+                    await _put(send, bytes(self.body[start : start + SLICE_BYTES]))
+                await _put(send, b"", more=False)
+        finally:
+            site.unread -= held
+
+
+def metered(visit: Visit, response: Response) -> Response:
+    """A large body stays in memory until it is read, so a user may leave only so much unread."""
+    if len(getattr(response, "body", b"")) < LARGE_BYTES:
+        return response
+    if visit.site.unread[visit.user] >= (most := visit.site.limits.unread_mb) * 2**20:
+        said = f"A user may leave {most:g} MB of responses unread. Let a download finish."
+        raise Refused(429, said, {"retry-after": "1"})
+    return _Large(visit, response)
 
 
 def download(name: str, data: bytes) -> Response:

@@ -28,6 +28,7 @@ class Site:
     origins: frozenset[str]
     links: dict[str, Identity] = field(default_factory=dict)  # for signing in, by their codes
     streams: Counter[str] = field(default_factory=Counter)  # open now, by user
+    unread: Counter[str] = field(default_factory=Counter)  # bytes of large responses, by user
     senders: set[asyncio.Task[None]] = field(default_factory=set)  # of those streams
     closing: bool = False
     _doors: WeakValueDictionary[object, asyncio.Lock] = field(default_factory=WeakValueDictionary)
