@@ -4,6 +4,7 @@ import sys
 
 import pytest
 from kit.waiting import eventually
+from kit.web import running
 
 from perdure.components.feedback import FeedbackGiven
 from perdure.server import ServerLimits, responses, serving
@@ -71,6 +72,15 @@ async def test_a_user_may_leave_only_so_much_unread_and_others_are_not_held_up(h
     reader.close()
     await eventually(lambda: not site.app._site.unread)
     assert (await ada.ask("GET", "/api/files/a")).body == data
+
+
+async def test_a_stalled_reader_does_not_spoil_an_orderly_stop(make, stall, monkeypatch, caplog):
+    monkeypatch.setattr(serving, "REQUESTS_DRAIN_S", 0)
+    async with running(make([])) as site:
+        ada = await site.user("ada")
+        await ada.ok("POST", "/api/files?name=a", data=io.BytesIO(LONG.encode() * MANY))
+        await stall(site, ada, "/api/files/a")
+    assert not site.app._site.unread and caplog.text == ""
 
 
 @pytest.mark.slow

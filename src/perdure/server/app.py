@@ -117,6 +117,7 @@ class App:
         except Exception as error:
             engine = self._site.engine()
             refused = refusal(error, engine.store.location if engine else "")
+            error.__traceback__ = None  # a cycle, which would keep a large body until a collection
             return await self._refuse(request, refused)
 
     async def _no_route(self, request: Request, error: Any) -> Response:

@@ -1,5 +1,6 @@
 """Running an app on uvicorn, until it is told to drain."""
 
+import asyncio
 import contextlib
 import socket
 import sys
@@ -28,7 +29,7 @@ class Server(uvicorn.Server):
             ws="none",
             backlog=BACKLOG,
             timeout_keep_alive=KEEP_ALIVE_S,
-            timeout_graceful_shutdown=REQUESTS_DRAIN_S,
+            timeout_graceful_shutdown=REQUESTS_DRAIN_S + 1,
         )
         super().__init__(config)
         self._site = app._site
@@ -42,6 +43,12 @@ class Server(uvicorn.Server):
     def drain(self) -> None:
         self._site.close()
         self.should_exit = True
+        asyncio.get_running_loop().call_later(REQUESTS_DRAIN_S, self._hang_up)
+
+    def _hang_up(self) -> None:
+        """On clients that have stalled. uvicorn would cancel their requests, and log each."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
