@@ -1,15 +1,20 @@
 """What the web app's server does, with no browser. tests/slow/web has the rest."""
 
 import re
+import sys
 import threading
 from http.cookies import SimpleCookie
 
 import pytest
-from kit import server
+from kit import server, web
 from kit.furnished import WORD, features, furnish
+from kit.tables import SALES
 
+from perdure import tool
+from perdure.components import SQL
 from perdure.server import Identity
 from perdure.server.pages import chat, inspector
+from perdure.testing import Call
 
 HTML = {"accept": "text/html"}
 
@@ -84,21 +89,77 @@ async def test_every_link_opens_before_and_after_an_erasure(host, tmp_path):
     assert not any(b"Has zqword" in page.body for page in (await crawl()).values())
 
 
-async def test_an_open_page_is_sent_only_the_lines_of_a_reply_that_have_changed(host, serve):
+async def test_under_a_prefix_every_address_and_the_cookie_carry_it(host):
+    site = await host(["ok"])
+    await (ada := await site.user("ada")).say("t", "Go.")
+    site._server.config.root_path = "/my app"
+    async with web.session() as session:  # since an open connection keeps the old prefix
+        ada = web.Client(session, site.url, ada.token)
+        html = (await ada.ask("GET", "/threads/t")).text
+        signed = await ada.ask("POST", "/sign-in", data={"token": ada.token})
+    assert {*re.findall(r'="(?:[A-Z]+ )?(/[^/"]*)', html)} == {"/my%20app"}
+    assert cookie_of(signed)[0]["path"] == "/my%20app"
+
+
+async def test_an_open_page_is_sent_only_what_has_changed_of_a_reply(host, serve):
     gate = threading.Event()
-    start = [server.delta(content="Settled.\n\nGrow"), lambda _: gate.wait(60)]
+    start = [server.delta(content="Settled \N{PENGUIN}. Grow"), lambda _: gate.wait(60)]
     site = await host(serve([server.Response([*start, *server.says("ing.").chunks])]).model())
     ada, sent = await site.user("ada"), []
     await ada.ok("POST", "/api/threads/t/messages", {"text": "Go."})
     async with ada.events("/threads/t/live?after=1") as frames:
         async for frame in frames:
-            sent += [line for patch in frame.data["patches"] for line in patch["lines"]]
-            if "<p>Grow</p>" in sent:
+            sent += [patch["html"] for patch in frame.data["patches"]]
+            if "Grow</p>" in "".join(sent) and not gate.is_set():
+                assert "Grow</p>" in (await ada.ask("GET", "/threads/t")).text
                 gate.set()
             if not frame.data["busy"]:
                 break
-    assert (sent.count("<p>Settled.</p>"), sent.count("<p>Growing.</p>")) == (1, 1)
-    assert not any("Go." in line for line in sent)
+    assert ["".join(sent).count(part) for part in ("<p>Settled", "ing.</p>", "Go.")] == [1, 1, 0]
+
+
+async def test_a_page_that_is_behind_is_sent_each_piece_once(host):
+    ada = await (await host(lambda _: "The answer.")).user("ada")
+    await ada.say("t", "Go.")
+    async with ada.events("/threads/t/live?after=0") as frames:
+        assert [patch["id"] for patch in (await anext(frames)).data["patches"]] == ["x1"]
+
+
+async def test_without_the_extra_a_chart_is_shown_as_a_table(host, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "vl_convert", None)
+    (tmp_path / "sales.csv").write_text(SALES)
+    chart = '```chart\n{"result": "r1", "type": "bar", "x": "region", "y": "units"}\n```'
+    script = [Call("run_sql", {"sql": "SELECT * FROM sales"}), chart]
+    ada = await (await host(script, components=[SQL(str(tmp_path / "sales.csv"))])).user("ada")
+    await ada.say("t", "Plot it.")
+    html = (await ada.ask("GET", "/threads/t")).text
+    assert ("<td>south</td>" in html, "perdure[stories]" in html) == (True, True)
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["{", "[1]", '{"a": NaN}', '{"\\ud800": "\\ud800"}', '{"items": 1, "get": 2, "values": 3}'],
+)
+async def test_a_call_with_odd_arguments_breaks_no_page(host, arguments):
+    ada = await (await host([Call("write_file", arguments), "Done."])).user("ada")
+    await ada.say("t", "Go.")
+    for path in ("/threads/t", "/threads/t/inspect?request=2"):
+        assert (await ada.ask("GET", path)).status == 200
+
+
+async def test_huge_arguments_are_clipped_unless_they_are_up_for_approval(host):
+    @tool(approval=True)
+    def post(text: str) -> str:
+        """Post a text."""
+        return "Posted."
+
+    text = f"{'a' * 40_000} middle {'z' * 40_000}"
+    ada = await (await host([Call("post", {"text": text}), "Done."], tools=[post])).user("ada")
+    await ada.say("t", "Go.", until="waiting")
+    assert f"<dd>{text}</dd>" in (await ada.ask("GET", "/threads/t")).text
+    await ada.ok("POST", "/api/threads/t/cancel", {})
+    await ada.until("t", "turn_ended")
+    assert " middle " not in (await ada.ask("GET", "/threads/t")).text
 
 
 async def test_a_long_thread_is_shown_in_windows_and_plotted_in_runs(host, monkeypatch):

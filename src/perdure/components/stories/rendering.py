@@ -1,6 +1,7 @@
 """Markdown as HTML, with its tables, charts and citations. It runs no script and fetches nothing.
 
 A block or a citation that names no result is shown as what it is, since an answer may have one.
+A chart that cannot be drawn is shown as a table, so that no block breaks the page around it.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ from perdure.components.stories.blocks import (
     markdown,
 )
 from perdure.core.log import Logs
-from perdure.errors import ConfigError, InputError
+from perdure.errors import InputError
 from perdure.runtime.workers import in_thread
 
 Rows = Sequence[Sequence[Any]]
@@ -49,6 +50,10 @@ _LOOK: dict[str, Any] = {
     },
 }
 _SCROLLS = '<div class="scrolls" tabindex="0">'
+
+
+class _NotDrawn(Exception):
+    pass
 
 
 async def to_html(logs: Logs, owner: str, text: str, link: str, *, figures: bool = True) -> str:
@@ -86,7 +91,12 @@ def _html(
             raise InputError(f"There is no result {spec.result}.")
         check_block(spec, result)
         own = rows[result.id]
-        shown = table(spec, result, own) if isinstance(spec, Table) else _chart(spec, result, own)
+        try:
+            shown = (
+                table(spec, result, own) if isinstance(spec, Table) else _chart(spec, result, own)
+            )
+        except _NotDrawn as error:
+            return f'{figure(Table(result.id, title=spec.title))}<p class="missing">{error}</p>\n'
         most = spec.rows if isinstance(spec, Table) else result.row_count
         count = f" The first {most:,} of {result.row_count:,} rows." * (result.row_count > most)
         title = spec.title or (f"{spec.y} by {spec.x}" if isinstance(spec, Chart) else "")
@@ -156,7 +166,7 @@ def _chart(spec: Chart, result: Result, rows: Rows) -> str:
     try:
         import vl_convert
     except ImportError:
-        raise ConfigError("Charts need an extra: pip install 'perdure[stories]'") from None
+        raise _NotDrawn("Charts need an extra: pip install 'perdure[stories]'") from None
     names, kinds = [name for name, _ in result.columns], dict(result.columns)
     # The fields get names of ours, since Vega-Lite reads dots and brackets in one as a path.
     channels = {
@@ -173,7 +183,10 @@ def _chart(spec: Chart, result: Result, rows: Rows) -> str:
         {key: _plain(row[names.index(name)]) for key, name in channels.items()} for row in rows
     ]
     chart = {"data": {"values": values}, "mark": spec.type, "encoding": encoding}
-    return str(vl_convert.vegalite_to_svg(chart | _LOOK, allowed_base_urls=[]))
+    try:
+        return str(vl_convert.vegalite_to_svg(chart | _LOOK, allowed_base_urls=[]))
+    except ValueError:
+        raise _NotDrawn("These rows could not be drawn as a chart.") from None
 
 
 def _scale(kind: str, discrete: bool) -> dict[str, Any]:

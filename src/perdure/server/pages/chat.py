@@ -6,7 +6,6 @@ import re
 import time
 from bisect import bisect_right
 from collections.abc import AsyncGenerator
-from itertools import takewhile
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -32,7 +31,7 @@ route = Routes("Pages")
 
 EXCHANGES = 30  # shown at first, and added by "earlier"
 MOST_EXCHANGES = 300
-FRAME_S = 0.05  # between two drawings of a reply under way
+FRAME_S = 0.05  # between two frames, so that quick steps come several at a time
 RESTS = 8  # times as long as a drawing took, so that no long reply takes over the processor
 TITLES_SEARCHED = 200
 EXCERPT_CHARS = 300
@@ -62,6 +61,11 @@ async def thread(
                 break
             if update := updates.update_for(record, log):
                 talk.apply(update)
+            elif isinstance(record.event, ev.CancelRequested):
+                talk.withdraw(record.event.turn)
+    if draft := visit.engine.draft(log.id, log.head):  # or a refresh would blank it for a moment
+        for channel in ("reasoning", "text"):
+            talk.apply(updates.Delta(channel, draft.joined(channel)))
     if message and (found := await store.find(log.id, ev.message_key(message))):
         at = found.seq
     return await _chat(visit, id, log, talk, at or 0)
@@ -90,7 +94,10 @@ async def _chat(
 
 @route("GET", "/threads/{id}/live", gives=EVENTS)
 async def live(visit: Visit, id: Id, after: str = "") -> Response:
-    """Pieces of HTML for a page that shows the thread up to position `after`."""
+    """Pieces of HTML for a page that shows the thread up to position `after`.
+
+    It ends by saying that the page is `stale`, if a change reaches beyond the latest pieces.
+    """
     log = await visit.log(id)
     seen = Place.read(after, log).seq
     macros: Any = await template("conversation").make_module_async(
@@ -102,41 +109,44 @@ async def live(visit: Visit, id: Id, after: str = "") -> Response:
         talk = Conversation()
         async with contextlib.aclosing(follow(visit.engine, log, Place())) as batches:
             async for batch in batches:
-                frame: dict[str, Any] = {}
                 for place, update in batch:
                     talk.apply(update)
                     if place.seq <= seen and not isinstance(update, updates.Delta):
                         talk.changed.clear()
                     elif isinstance(update, updates.Erased | updates.Rewound | updates.Renamed):
-                        frame["stale"] = True
+                        yield event(b'{"stale":true}')
+                        return
                 began = time.monotonic()
-                if frame or talk.changed:
-                    frame["patches"] = [await painter.patch(p) for p in talk.changed.values()]
-                    frame["meter"] = str(await macros.meter(talk))
-                    frame |= {"busy": talk.busy, "status": talk.status}
+                if talk.changed:
+                    frame = {
+                        "patches": [await painter.patch(piece) for piece in talk.news()],
+                        "meter": str(await macros.meter(talk)),
+                        "busy": talk.busy,
+                        "status": talk.status,
+                    }
                     rest_s = max(FRAME_S, RESTS * (time.monotonic() - began))
                     yield event(msgspec.json.encode(frame), id=batch[-1][0].seq)
-                    if isinstance(batch[-1][1], updates.Delta):
-                        await asyncio.sleep(min(rest_s, 1))
+                    await asyncio.sleep(min(rest_s, 1))
                 talk.forget_shown()
 
     return Stream(visit, chunks())
 
 
 class _Painter:
-    """Of a reply under way, it sends only the lines of HTML from the first that has changed."""
+    """Of a reply under way, it sends only the HTML from the first character that has changed."""
 
     def __init__(self, macros: Any) -> None:
         self._macros = macros
-        self._draft: tuple[str, list[str]] = ("", [])
+        self._draft: tuple[str, str] = ("", "")
 
     async def patch(self, piece: Piece) -> dict[str, Any]:
-        lines, kept = str(await self._macros.draw(piece)).split("\n"), 0
+        html, same = str(await self._macros.draw(piece)), 0
         if isinstance(piece, Written):
-            pairs = zip(self._draft[1] if self._draft[0] == piece.id else (), lines, strict=False)
-            kept = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
-            self._draft = (piece.id, lines)
-        return {"id": piece.id, "parent": piece.parent, "kept": kept, "lines": lines[kept:]}
+            old = self._draft[1] if self._draft[0] == piece.id else ""
+            same = bisect_right(range(len(old)), False, key=lambda n: old[: n + 1] != html[: n + 1])
+            self._draft = (piece.id, html)
+        kept = len(html[:same].encode("utf-16-le")) // 2  # as JavaScript counts
+        return {"id": piece.id, "parent": piece.parent, "kept": kept, "html": html[same:]}
 
 
 def _values(visit: Visit, id: str, log: LogInfo | None) -> dict[str, Any]:

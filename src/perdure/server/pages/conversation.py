@@ -113,6 +113,12 @@ class Conversation:
         now = self._current.ending.status if self._current else ""
         return now if now in ("waiting", "failed") else "running" if self.busy else "idle"
 
+    def news(self) -> list[Piece]:
+        """What has changed, less the pieces that are drawn with their exchange."""
+        whole = {p.seq for p in self.changed.values() if isinstance(p, Exchange)}
+        within = {f"{letter}{seq}" for seq in whole for letter in "xp"}
+        return [piece for piece in self.changed.values() if piece.parent not in within]
+
     def forget_shown(self) -> None:
         """Drop what a page has been sent and no later update can change."""
         self.changed.clear()
@@ -122,6 +128,11 @@ class Conversation:
             if not (exchange.message or exchange.pieces):
                 break
             exchange.message, exchange.pieces = None, []
+
+    def withdraw(self, turn: int) -> None:
+        """A message that is cancelled while it waits ends only when its turn comes."""
+        if (exchange := self.exchanges.get(turn)) and exchange.ending.status == "queued":
+            exchange.ending.status = "withdrawn"
 
     def apply(self, update: up.Delta | up.Recorded) -> None:
         match update:
@@ -146,9 +157,7 @@ class Conversation:
             case up.Rated() if ending := self._ending(update.turn):
                 ending.rated = update
             case up.Rewound():
-                self._drop({s for s in self.exchanges if s >= update.first} | {*update.also})
-                if last := self._current:  # an edit of a steering message cuts into a turn
-                    last.pieces = [piece for piece in last.pieces if piece.seq < update.first]
+                self._rewind(update)
             case up.Forked():
                 self._drop(set(self._unfinished))
             case _:
@@ -192,7 +201,7 @@ class Conversation:
                 self._compacting(True)
             case up.Compacted():
                 self._compacting(False)
-                if not self.busy:  # it is no part of the last answer
+                if self.status == "idle":  # it is no part of the last answer
                     self._begin(update.seq, None)
                 self._add(Cut(*self._place("k", update.seq), update.summary))
 
@@ -213,6 +222,13 @@ class Conversation:
             self._add(Said(*self._place("m", update.seq), message))
         self._joined[update.message] = self.exchanges[update.turn]
         self._drop({update.message})
+
+    def _rewind(self, update: up.Rewound) -> None:
+        self._drop({seq for seq in self.exchanges if seq >= update.first} | {*update.also})
+        last = self._current  # an edit of a steering message cuts into a turn, and ends it there
+        if last and last.pieces and last.pieces[-1].seq >= update.first:
+            last.pieces = [piece for piece in last.pieces if piece.seq < update.first]
+            last.ending.ended = last.ending.failure = None
 
     def _reply(self, reply: up.Reply) -> None:
         if (written := self._written) is None or written.done:

@@ -4,7 +4,7 @@ import json
 from datetime import datetime
 from functools import cache, partial
 from typing import Any
-from urllib.parse import urlencode
+from urllib.parse import quote, urlencode
 
 import jinja2
 from markupsafe import Markup
@@ -24,7 +24,7 @@ _LISTING = '<div class="listing"><button class="plain small" data-copy-code>Copy
 
 def address(base: str, *segments: object, **query: object) -> str:
     given = urlencode({name: value for name, value in query.items() if value is not None})
-    return f"{base}/{'/'.join(map(segment, segments))}{'?' * bool(given)}{given}"
+    return f"{quote(base)}/{'/'.join(map(segment, segments))}{'?' * bool(given)}{given}"
 
 
 def template(name: str) -> jinja2.Template:

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from urllib.parse import parse_qsl
+from urllib.parse import parse_qsl, quote
 
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
@@ -53,7 +53,7 @@ async def sign_out(guest: Guest) -> Response:
         with contextlib.suppress(NotFound):
             await tokens.revoke(store, token)
     response = RedirectResponse(f"{guest.base}/sign-in", 303)
-    response.delete_cookie(guest.cookie, path=guest.base or "/")
+    response.delete_cookie(guest.cookie, path=quote(guest.base) or "/")
     return response
 
 
@@ -81,7 +81,7 @@ def _signed_in(guest: Guest, token: str, onward: str) -> Response:
         guest.cookie,
         token,
         DAYS * 86_400,
-        path=guest.base or "/",
+        path=quote(guest.base) or "/",
         secure="https" in schemes or request.headers.get("origin", "").startswith("https:"),
         httponly=True,
         samesite="lax",

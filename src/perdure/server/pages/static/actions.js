@@ -4,7 +4,7 @@
 //   data-confirm  a question to ask first
 //   data-then     "refresh" (the default), "none", or an address, in which {id} is the answer's
 
-import { byId, on, refresh, toast } from "./page.js";
+import { OUT_OF_REACH, byId, on, refresh, toast } from "./page.js";
 
 const READERS = { json: readJson, crlf: (text) => text.replaceAll("\n", "\r\n") };
 
@@ -14,7 +14,7 @@ export async function call(method, url, body) {
     headers: { "content-type": "application/json" },
   };
   const response = await fetch(url, { method, ...request }).catch(() => {
-    throw new Error("The server is out of reach. Try again.");
+    throw new Error(OUT_OF_REACH);
   });
   const answer = await response.json().catch(() => ({}));
   if (response.status === 401) throw new Error("You are signed out. Reload the page to sign in.");
@@ -48,13 +48,19 @@ function confirmed(question) {
   return new Promise((resolve) => (dialog.onclose = () => resolve(dialog.returnValue === "yes")));
 }
 
+export function shut(details) {
+  if (!details) return;
+  details.open = false;
+  details.querySelector("summary").focus();
+}
+
 async function act(element) {
   const { api, confirm, then = "refresh" } = element.dataset;
   if (element.ariaBusy || (confirm && !(await confirmed(confirm)))) return;
   element.ariaBusy = "true";
   try {
     const answer = await call(...api.split(" "), bodyOf(element));
-    element.closest("details.menu, details.editor")?.removeAttribute("open");
+    shut(element.closest("details.menu, details.editor"));
     delete element.dataset.guarded;
     if (then === "refresh") await refresh().then(() => element.reset?.());
     else if (then !== "none") location.assign(then.replace("{id}", encodeURIComponent(answer.id)));

@@ -1,6 +1,6 @@
 // What every page has: keys, menus, folds and copying.
 
-import { call } from "./actions.js";
+import { call, shut } from "./actions.js";
 import { fits, onFiles } from "./dropping.js";
 import { byId, load, localise, morph, on, refresh, toast } from "./page.js";
 
@@ -19,6 +19,7 @@ async function upload(files) {
 
 // A fold shows a part of another page: a result's rows, or a child's thread while it runs.
 async function fill(box) {
+  if (!box.firstChild) box.append("Loading…");
   const page = await load(box.dataset.load).catch(() => null);
   const part = page?.querySelector(box.dataset.part);
   if (!part) return box.replaceChildren("This could not be loaded.");
@@ -35,12 +36,10 @@ on("toggle", "details[open]", (details, event) => {
   details.querySelectorAll(":scope > * > [data-load]").forEach(fill);
   details.querySelector(":scope > form textarea")?.focus();
 });
+const fillOpen = (which) => document.querySelectorAll(`details[open] > * > ${which}`).forEach(fill);
+document.addEventListener("updated", () => fillOpen("[data-load]:empty"));
+document.addEventListener("refreshed", () => fillOpen("[data-load]:has(*)")); // as after an erasure
 on("reset", "details > form", (form) => form.ariaBusy || shut(form.parentElement));
-
-function shut(details) {
-  details.open = false;
-  details.querySelector("summary").focus();
-}
 
 async function copy(text) {
   try {

@@ -1,14 +1,15 @@
-// Writing and sending a message. It stays in the box until the server has it.
+// Writing and sending a message. It stays in the box until the server has it, and typing goes on.
 
 import { call } from "./actions.js";
 import { fits, onFiles } from "./dropping.js";
-import { toEnd } from "./live.js";
-import { byId, on, refresh, toast } from "./page.js";
+import { catchUp, toEnd } from "./live.js";
+import { byId, byThumb, focusHome, on, toast } from "./page.js";
 
 const form = byId("composer");
 const [text, model] = [byId("text"), byId("model")];
 const chosen = new Map(); // files, by their chips
 const typedKey = () => `perdure-typed ${form.dataset.user} ${location.pathname}`;
+const due = []; // for each Enter that is not dealt with yet, what the box then held
 let unconfirmed; // a message that may have arrived, and must keep its id if it is sent again
 
 function changed() {
@@ -51,32 +52,39 @@ function newId() {
 }
 
 async function send(steer) {
-  if (text.readOnly || !form.classList.contains("filled")) return;
-  const files = new Map(chosen);
-  text.readOnly = true;
+  if (due.push({ typed: text.value, steer }) > 1) return;
+  form.ariaBusy = "true";
   try {
-    const attachments = await Promise.all([...files.values()].map(encoded));
-    const message = { text: text.value, model: model.value || null, steer, attachments };
-    const content = JSON.stringify(message);
-    if (unconfirmed?.content !== content) unconfirmed = { content, id: newId() };
-    await call("POST", form.dataset.messages, { ...message, message_id: unconfirmed.id });
-    [unconfirmed, text.value] = [undefined, ""];
-    for (const chip of files.keys()) unchoose(chip);
+    for (; due.length; due.shift()) await deliver(due[0]);
   } catch (error) {
-    return toast(error.message);
-  } finally {
-    text.readOnly = false;
-    changed();
+    toast(error.message);
   }
-  toEnd();
+  [due.length, form.ariaBusy] = [0, null];
+}
+
+async function deliver({ typed, steer }) {
+  const files = new Map(chosen);
+  if (!typed.trim() && !files.size) return;
+  const attachments = await Promise.all([...files.values()].map(encoded));
+  const message = { text: typed, model: model.value || null, steer, attachments };
+  const content = JSON.stringify(message);
+  if (unconfirmed?.content !== content) unconfirmed = { content, id: newId() };
+  await call("POST", form.dataset.messages, { ...message, message_id: unconfirmed.id });
+  unconfirmed = undefined;
+  if (text.value.startsWith(typed)) text.setRangeText("", 0, typed.length);
+  for (const next of due) if (next.typed.startsWith(typed)) next.typed = next.typed.slice(typed.length);
+  for (const chip of files.keys()) unchoose(chip);
+  sessionStorage.removeItem(typedKey());
   history.replaceState(null, "", form.dataset.thread);
-  if (byId("content").dataset.seq === "0") refresh().catch(() => location.reload());
+  changed();
+  toEnd();
+  if (byId("content").dataset.seq === "0") catchUp();
 }
 
 text.addEventListener("input", changed);
 text.addEventListener("keydown", (event) => {
-  const byThumb = matchMedia("(pointer: coarse)").matches; // which has no Shift for a new line
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing || byThumb) return;
+  // A phone has no Shift for a new line.
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || byThumb()) return;
   event.preventDefault();
   send(event.ctrlKey || event.metaKey);
 });
@@ -87,11 +95,13 @@ form.addEventListener("submit", (event) => {
 });
 model.addEventListener("change", () => localStorage.setItem("perdure-model", model.value));
 on("click", "#steer", () => send(true));
+on("click", "#steer, #stop", focusHome); // since both are about to be hidden
 on("click", "#chosen button", (button) => {
   unchoose(button.parentElement);
   choose([]);
 });
 on("click", "[data-suggestion]", (button) => {
+  if (due.length) return;
   const typed = text.value.trim();
   text.value = [typed, button.textContent].filter(Boolean).join("\n");
   choose([]);

@@ -1,6 +1,6 @@
 // Keeping a thread's page current. Any connection starts from the position that the page shows.
 
-import { byId, morph, on, parse, refresh, toast } from "./page.js";
+import { byId, morph, on, parse, refresh, toast, update } from "./page.js";
 
 const NEAR_END_PX = 80;
 const LONGEST_WAIT_MS = 5000;
@@ -10,7 +10,7 @@ const content = byId("content");
 let source, retry;
 let failures = 0;
 let following = !content.dataset.sought;
-let draft = []; // the lines of the reply that was sent last
+let draft = ""; // the HTML of the reply that was sent last
 
 function disconnect() {
   clearTimeout(retry);
@@ -24,14 +24,22 @@ function connect() {
   if (!live || seq === "0" || document.hidden) return;
   source = new EventSource(`${live}?after=${seq}`);
   source.onopen = () => showFailures(0);
-  source.onmessage = (event) => apply(JSON.parse(event.data), event.lastEventId);
-  source.onerror = () => {
-    const refused = source.readyState === EventSource.CLOSED;
-    disconnect();
-    showFailures(failures + 1);
-    const again = refused ? () => refresh().catch(() => {}) : connect;
-    retry = setTimeout(again, Math.min(LONGEST_WAIT_MS, 250 * 2 ** failures));
+  source.onmessage = (event) => {
+    const frame = JSON.parse(event.data);
+    if (frame.stale) catchUp();
+    else update(() => apply(frame, event.lastEventId));
   };
+  source.onerror = () => later(source.readyState === EventSource.CLOSED ? catchUp : connect);
+}
+
+export function catchUp() {
+  refresh().catch(() => later(catchUp));
+}
+
+function later(again) {
+  disconnect();
+  showFailures(failures + 1);
+  retry = setTimeout(again, Math.min(LONGEST_WAIT_MS, 250 * 2 ** failures));
 }
 
 function showFailures(count) {
@@ -40,11 +48,10 @@ function showFailures(count) {
 }
 
 function apply(frame, seq) {
-  if (frame.stale) return refresh().catch(() => {});
-  for (const { id, parent, kept, lines } of frame.patches) {
-    const whole = [...draft.slice(0, kept), ...lines];
+  for (const { id, parent, kept, html } of frame.patches) {
+    const whole = draft.slice(0, kept) + html;
     if (id.startsWith("w")) draft = whole;
-    const [old, next] = [byId(id), parse(whole.join("\n"))];
+    const [old, next] = [byId(id), parse(whole)];
     if (!next) old?.remove();
     else if (old) morph(old, next);
     else byId(parent)?.append(next);

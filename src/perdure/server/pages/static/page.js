@@ -3,8 +3,11 @@
 const DAY = { day: "numeric", month: "short", year: "numeric", hour: "numeric", minute: "2-digit" };
 const SHAPES = { day: DAY, clock: { timeStyle: "medium" } };
 const REFRESHED = ["threads", "bar", "content"];
+export const OUT_OF_REACH = "The server is out of reach. Try again.";
 
 export const byId = (id) => document.getElementById(id);
+
+export const byThumb = () => matchMedia("(pointer: coarse)").matches;
 
 export function on(type, selector, handle) {
   const listen = (event) => {
@@ -56,8 +59,21 @@ function drop(node) {
   return next;
 }
 
+export function update(change) {
+  const focused = document.activeElement;
+  change();
+  if (!focused.isConnected) focusHome();
+  document.dispatchEvent(new Event("updated"));
+}
+
+export function focusHome() {
+  ((!byThumb() && byId("text")) || byId("main")).focus({ preventScroll: true });
+}
+
+// Null if the page is refused. It throws for a fault that may pass, as when a proxy finds no server.
 export async function load(url) {
-  const response = await fetch(url, { headers: { accept: "text/html" } });
+  const response = await fetch(url, { headers: { accept: "text/html" } }).catch(() => null);
+  if (!response || response.status >= 500 || response.status === 429) throw new Error(OUT_OF_REACH);
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   return response.ok ? localise(page) : null;
 }
@@ -70,8 +86,9 @@ export async function refresh() {
   try {
     const page = await load(location.href);
     if (mine !== refreshes) return;
-    if (!page) return location.reload(); // which says what is wrong
-    for (const id of REFRESHED) morph(byId(id), page.getElementById(id));
+    const parts = REFRESHED.map((id) => page?.getElementById(id));
+    if (!parts.every(Boolean)) return location.reload(); // which says what is wrong
+    update(() => parts.forEach((part) => morph(byId(part.id), part)));
     document.title = page.title;
   } finally {
     if (mine === refreshes) document.dispatchEvent(new Event("refreshed"));
