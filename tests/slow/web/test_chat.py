@@ -335,3 +335,10 @@ def test_a_long_thread_opens_at_its_end_and_goes_back_on_request(served):
     expect(answers(page).last).to_have_text("ok")
     expect(answers(page).last).to_be_in_viewport()
     expect(page).to_have_url(re.compile("/threads/a%2Fb%20c"))
+
+    page.get_by_text("assistant 12").scroll_into_view_if_needed()
+    page.get_by_label("More").click()
+    page.get_by_label("Title").fill("Renamed")
+    page.keyboard.press("Enter")
+    expect(page).to_have_title("Renamed · Perdure")
+    expect(page.get_by_text("assistant 12")).to_be_in_viewport()

@@ -4,6 +4,7 @@ import { byId, morph, on, parse, refresh, toast, update } from "./page.js";
 
 const NEAR_END_PX = 80;
 const LONGEST_WAIT_MS = 5000;
+const MOST_KEPT = 250; // exchanges, and fewer than the server shows at once
 
 const reading = byId("reading");
 const content = byId("content");
@@ -91,7 +92,13 @@ on("click", "[data-earlier]", async (link, event) => {
   reading.scrollTop += first.getBoundingClientRect().top - top;
 });
 
-document.addEventListener("refreshing", disconnect);
+document.addEventListener("refreshing", ({ detail: url }) => {
+  disconnect();
+  // The page may have grown past what a fresh one shows, and the reader be in that part.
+  const shown = byId("log").children;
+  if (following || url.search || !shown.length || shown.length > MOST_KEPT) return;
+  url.searchParams.set("at", shown[0].id.slice(1));
+});
 document.addEventListener("refreshed", connect);
 document.addEventListener("visibilitychange", connect);
 

@@ -82,9 +82,10 @@ let refreshes = 0;
 
 export async function refresh() {
   const mine = ++refreshes;
-  document.dispatchEvent(new Event("refreshing"));
+  const url = new URL(location.href); // which a listener may add to
+  document.dispatchEvent(new CustomEvent("refreshing", { detail: url }));
   try {
-    const page = await load(location.href);
+    const page = await load(url);
     if (mine !== refreshes) return;
     const parts = REFRESHED.map((id) => page?.getElementById(id));
     if (!parts.every(Boolean)) return location.reload(); // which says what is wrong
