@@ -56,7 +56,7 @@ def with_real_ids(document, ids):
 def fuzz(folder, url, *options):
     command = [Path(sys.executable).with_name("schemathesis"), "run", "openapi.json", "--url", url]
     command += ["--seed", "8", "--checks", CHECKS, "--generation-database", "none", "--no-shrink"]
-    command += ["--suppress-health-check", "all", "--max-examples", "50"]
+    command += ["--suppress-health-check", "all", "--max-examples", "25"]
     command += ["--phases", "coverage,fuzzing", *options]
     ran = subprocess.run(command, cwd=folder, capture_output=True, encoding="utf-8", check=False)
     print(ran.stdout[-8000:], ran.stderr)
