@@ -3,7 +3,9 @@ import threading
 
 from kit.server import DONE, DROP, Response, calls, delta, usage
 
+from perdure import PerdureError
 from perdure.server import following
+from perdure.testing import ScriptedModel
 
 EVENTS = "/api/threads/t/events"
 
@@ -115,3 +117,14 @@ async def test_a_stream_ends_when_its_thread_is_erased(host, monkeypatch):
     async with ada.events(EVENTS, last.id) as events:
         await ada.ok("POST", "/api/forget", {"thread": "t"})
         assert [event async for event in events] == []
+
+
+async def test_a_compaction_that_gives_no_summary_is_told_to_have_ended(host):
+    site = await host(ScriptedModel(lambda _: "Many words. " * 200, side=lambda _: ""))
+    ada = await site.user("ada")
+    for number in range(4):
+        await ada.say("t", f"Message {number}")
+    with contextlib.suppress(PerdureError):
+        await site.app._site.agent.thread("t", "ada").compact()
+    names = [event.name for event in await ada.until("t", "not_compacted")]
+    assert (names[-2], "compacted" in names) == ("compacting", False)

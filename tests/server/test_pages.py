@@ -133,7 +133,7 @@ async def test_without_the_extra_a_chart_is_shown_as_a_table(host, tmp_path, mon
     ada = await (await host(script, components=[SQL(str(tmp_path / "sales.csv"))])).user("ada")
     await ada.say("t", "Plot it.")
     html = (await ada.ask("GET", "/threads/t")).text
-    assert ("<td>south</td>" in html, "perdure[stories]" in html) == (True, True)
+    assert ("<td>south</td>" in html, ".[stories]" in html) == (True, True)
 
 
 @pytest.mark.parametrize(

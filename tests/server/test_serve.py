@@ -88,11 +88,13 @@ async def test_sigterm_ends_streams_lets_a_running_tool_finish_and_exits_cleanly
 async def test_the_project_sets_limits_and_the_options_set_names(folder, served):
     folder.write(APP % 3 + "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (64, 999))")
     (folder.path / "perdure.toml").write_text("[server]\nbody_mb = 0.001\n")
-    _, ada = await served("--allow-host", "chat.test")
+    _, ada = await served("--allow-host", "chat.test", "--allow-origin", "https://ui.test")
     assert ada.url.startswith("http://127.0.0.1:")
     assert (await ada.ask("POST", "/api/memories", {"text": "a" * 2000})).status == 413
     for name, status in (("chat.test", 200), ("localhost", 200), ("other.test", 400)):
         assert (await ada.ask("GET", "/api/me", headers={"host": name})).status == status
+    for origin, status in (("https://ui.test", 200), ("https://other.test", 403)):
+        assert (await ada.ask("GET", "/api/me", headers={"origin": origin})).status == status
     many = await asyncio.gather(*(ada.ask("GET", "/api/me") for _ in range(200)))
     assert {answer.status for answer in many} == {200}  # more than the soft limit on files
 

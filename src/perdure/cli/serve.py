@@ -35,6 +35,9 @@ MAX_DAYS = 36_500
 @click.option("--host", default="127.0.0.1", show_default=True, help="The address to listen on.")
 @click.option("--port", default=8000, show_default=True, type=click.IntRange(0, 65535))
 @click.option("--allow-host", "names", metavar="NAME", multiple=True, help="A name to answer to.")
+@click.option(
+    "--allow-origin", "origins", metavar="URL", multiple=True, help="A site whose pages may call."
+)
 @click.option("--no-link", is_flag=True, help="Print no sign-in link, so that only tokens work.")
 @user_option
 @agent_options
@@ -44,11 +47,12 @@ def serve(
     host: str,
     port: int,
     names: tuple[str, ...],
+    origins: tuple[str, ...],
     no_link: bool,
     user: str | None,
 ) -> None:
     """Serve the web app and the HTTP API. The printed link signs --user in, as an operator."""
-    app = server.App(agent, hosts=("localhost", host, *names), limits=_limits())
+    app = server.App(agent, hosts=("localhost", host, *names), origins=origins, limits=_limits())
     from perdure.server import serving
 
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")

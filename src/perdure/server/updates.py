@@ -12,6 +12,7 @@ from msgspec import Struct
 
 from perdure.agent.history import given_id, moment
 from perdure.agent.reply import Pending, as_pending
+from perdure.components.compaction.events import SummaryRefused
 from perdure.components.feedback import FeedbackGiven, Rating
 from perdure.components.memory.events import ExtractionFinished
 from perdure.components.output.component import OutputRejected
@@ -143,6 +144,18 @@ class Compacted(Recorded):
     summary: str
 
 
+class NotCompacted(Recorded):
+    """No summary came of it, and the history stays as it was."""
+
+    cause: str
+
+
+class Cancelling(Recorded):
+    """A message that is still queued ends, as cancelled, only when its turn comes."""
+
+    turn: int
+
+
 class TurnEnded(Recorded):
     """`output` is the answer as JSON, if the agent's output is typed."""
 
@@ -244,6 +257,10 @@ def update_for(record: Record, log: LogInfo) -> Recorded | None:
             return Compacting(seq, at)
         case ev.PrefixCut():
             return Compacted(seq, at, event.summary)
+        case SummaryRefused():
+            return NotCompacted(seq, at, event.cause)
+        case ev.CancelRequested():
+            return Cancelling(seq, at, event.turn)
         case ev.TurnEnded():
             output = json.loads(event.value or "null")
             return TurnEnded(seq, at, event.turn, event.status, event.usage, output)

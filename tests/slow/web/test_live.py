@@ -78,7 +78,7 @@ def test_a_page_that_follows_queueing_steering_and_edits_equals_a_fresh_one(serv
     say(page, "Never mind.")
     stands(other, "waiting", "queued")
     page.locator(".queued").get_by_text("Cancel").click()
-    stands(page, "waiting", "withdrawn")
+    stands(other, "waiting", "withdrawn")
     say(page, "Steering.", "Control+Enter")
     page.get_by_role("button", name="Approve", exact=True).click()
     stands(other, "completed", "cancelled")

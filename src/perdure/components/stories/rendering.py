@@ -25,6 +25,7 @@ from perdure.components.stories.blocks import (
     markdown,
 )
 from perdure.core.log import Logs
+from perdure.core.text import needs_extra
 from perdure.errors import InputError
 from perdure.runtime.workers import in_thread
 
@@ -166,7 +167,7 @@ def _chart(spec: Chart, result: Result, rows: Rows) -> str:
     try:
         import vl_convert
     except ImportError:
-        raise _NotDrawn("Charts need an extra: pip install 'perdure[stories]'") from None
+        raise _NotDrawn(needs_extra("A chart", "stories")) from None
     names, kinds = [name for name, _ in result.columns], dict(result.columns)
     # The fields get names of ours, since Vega-Lite reads dots and brackets in one as a path.
     channels = {

@@ -61,8 +61,6 @@ async def thread(
                 break
             if update := updates.update_for(record, log):
                 talk.apply(update)
-            elif isinstance(record.event, ev.CancelRequested):
-                talk.withdraw(record.event.turn)
     if draft := visit.engine.draft(log.id, log.head):  # or a refresh would blank it for a moment
         for channel in ("reasoning", "text"):
             talk.apply(updates.Delta(channel, draft.joined(channel)))

@@ -129,11 +129,6 @@ class Conversation:
                 break
             exchange.message, exchange.pieces = None, []
 
-    def withdraw(self, turn: int) -> None:
-        """A message that is cancelled while it waits ends only when its turn comes."""
-        if (exchange := self.exchanges.get(turn)) and exchange.ending.status == "queued":
-            exchange.ending.status = "withdrawn"
-
     def apply(self, update: up.Delta | up.Recorded) -> None:
         match update:
             case up.UserMessage():
@@ -145,6 +140,8 @@ class Conversation:
                 self._join(update)
             case up.Waiting():
                 self._stand(update.turn, "waiting")
+            case up.Cancelling() if ending := self._ending(update.turn):
+                ending.status = "withdrawn" if ending.status == "queued" else ending.status
             case up.TurnFailed():
                 self._stand(update.turn, "failed").failure = update
                 self._end_writing()
@@ -197,8 +194,8 @@ class Conversation:
                 self._touch(open_ask)
                 if self._current and self._current.ending.status == "waiting":
                     self._stand(self._current.seq, "waiting" if self._asks else "running")
-            case up.Compacting():
-                self._compacting(True)
+            case up.Compacting() | up.NotCompacted():
+                self._compacting(isinstance(update, up.Compacting))
             case up.Compacted():
                 self._compacting(False)
                 if self.status == "idle":  # it is no part of the last answer
