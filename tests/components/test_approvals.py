@@ -7,7 +7,7 @@ from kit.promises import events
 from kit.waiting import eventually, until
 
 import perdure
-from perdure import ConfigError, InputError, NotFound, ask_user, tool
+from perdure import ConfigError, Conflict, InputError, NotFound, ask_user, tool
 from perdure.core import events as ev
 from perdure.store.contract import now_ms
 from perdure.testing import Call, ScriptedModel
@@ -165,7 +165,7 @@ async def test_of_an_approval_and_a_denial_that_race_exactly_one_stands(shop, pa
     agent = shop()
     thread, id = agent.thread("t"), (await agent.run("go", thread="t")).pending[0].id
     yes, no = await asyncio.gather(thread.approve(id), thread.deny(id), return_exceptions=True)
-    assert {type(yes), type(no)} == {type(None), InputError}
+    assert {type(yes), type(no)} == {type(None), Conflict}
     await agent.resume("t")
     assert paid == ([50] if yes is None else [])
 
