@@ -118,6 +118,9 @@ class StoredThread:
         async with self._found() as (store, log):
             await titles.rename(store, log.id, inputs.checked_text(title))
 
+    async def _awaits_operator(self, id: str) -> bool:
+        return any(pending.id == id and pending.operator for pending in await self.pending())
+
     async def _fork(self, at: str | int | None, thread: str | None, model: str) -> str:
         name = inputs.new_thread_id() if thread is None else inputs.checked_id(thread, "thread")
         at = at if at is None or type(at) is int else inputs.checked_id(at, "at")

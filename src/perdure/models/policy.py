@@ -30,24 +30,24 @@ class Policy:
         return both
 
     def allows(self, model: str | Model) -> bool:
-        return not self._refusal(as_models(model)[0])
+        return not self._refusal(as_models(model)[0].label)
 
     def _named(self) -> list[str]:
         """The allowed models that are spelled out, and not only matched by a pattern."""
         names = (name for _, rule in self._rules for name in rule if not set("*?[") & set(name))
-        return [n for n in names if all(any(fnmatchcase(n, p) for p in r) for _, r in self._rules)]
+        return [name for name in names if not self._refusal(name)]
 
-    def _refusal(self, model: Model) -> str:
+    def _refusal(self, label: str) -> str:
         for owner, patterns in self._rules:
-            if not any(fnmatchcase(model.label, pattern) for pattern in patterns):
+            if not any(fnmatchcase(label, pattern) for pattern in patterns):
                 return (
-                    f"{model.label} is forbidden by {owner}, which allows "
+                    f"{label} is forbidden by {owner}, which allows "
                     f"{', '.join(patterns) or 'nothing'}. Use such a model, or allow it there."
                 )
         return ""
 
     def _require(self, model: Model) -> None:
-        if refusal := self._refusal(model):
+        if refusal := self._refusal(model.label):
             raise ConfigError(refusal)
 
     def _permitted(self, models: list[Model]) -> list[Model]:

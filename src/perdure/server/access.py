@@ -42,7 +42,7 @@ class Guest:
         self.site = site
         self.engine = engine
         self.request = request
-        self.base: str = request.scope.get("root_path", "").rstrip("/")
+        self.base = base_of(request)
 
     @property
     def cookie(self) -> str:
@@ -86,14 +86,16 @@ class Visit(Guest):
 
     async def for_operator(self) -> list[Pending]:
         """What waits for an operator in other users' threads. They see nothing else of those."""
+        if not self.identity.operator:
+            return []
         waiting = await AsyncStore(self.engine.store).pending(everyone=True)
-        return [p for p in waiting if self.identity.operator and p.operator and p.user != self.user]
+        return [p for p in waiting if p.operator and p.user != self.user]
 
     async def as_operator(self, user: str, thread: str, id: str) -> tuple[Thread[Any], LogInfo]:
         handle = self.site.agent.thread(thread, user)
         with contextlib.suppress(NotFound):
             theirs = self.identity.operator and user != self.user
-            if theirs and any(p.id == id and p.operator for p in await handle.pending()):
+            if theirs and await handle._awaits_operator(id):
                 return handle, await find_thread(self.engine.store, user, thread)
         raise NotFound("Nothing of another user's waits for an operator under that id.")
 
@@ -110,6 +112,11 @@ class Visit(Guest):
     async def html(self, markdown: str, *, figures: bool = True) -> str:
         link = f"{self.base}/results/"
         return await to_html(self.engine.store, self.user, markdown, link, figures=figures)
+
+
+def base_of(request: Request) -> str:
+    """The path that the app is mounted under."""
+    return str(request.scope.get("root_path", "")).rstrip("/")
 
 
 async def admit(site: Site, request: Request, level: Level) -> Guest:

@@ -107,7 +107,7 @@ class App:
             yield
 
     async def _answer(self, routes: dict[str, Route], request: Request) -> Response:
-        route, guest = routes.get(request.method) or routes["GET"], None
+        route = routes.get(request.method) or routes["GET"]
         try:
             guest = await access.admit(self._site, request, route.level)
             response = await route.answer(guest)

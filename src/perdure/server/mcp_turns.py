@@ -108,7 +108,7 @@ class Turns:
     async def _decide(self, given: _Approve | _Deny | _Answer) -> CallToolResult:
         async def decide(thread: Thread[Any]) -> Reply[Any]:
             async with thread._own():  # so that nothing is decided for another agent's turn
-                if any(p.id == given.id and p.operator for p in await thread.pending()):
+                if await thread._awaits_operator(given.id):
                     raise InputError(
                         f"{given.id} is for an operator to decide, and not the thread's own user. "
                         "Use resume once one has, or cancel the turn."

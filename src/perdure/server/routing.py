@@ -36,6 +36,7 @@ Limit = Annotated[int, Meta(ge=1, le=1000, description="The most items to give."
 Cursor = Annotated[str, Meta(pattern=r"^[0-9a-f-]{0,60}$", description="The last page's `next`.")]
 
 PAGE_ITEMS = 100
+BAD_CURSOR = "That cursor is not from this list. Pass the last page's `next`."
 IDLE_S = 60.0  # that a body may stall
 QUICK_BYTES = 100_000  # a larger body is parsed off the event loop
 
@@ -51,7 +52,7 @@ class Page(Struct, Generic[T]):
 
 def paged(items: list[T], cursor: str, limit: int) -> Page[T]:
     if not (cursor or "0").isdigit():
-        raise Refused(422, "That cursor is not from this list. Pass the last page's `next`.")
+        raise Refused(422, BAD_CURSOR)
     end = (start := int(cursor or 0)) + limit
     return Page(items[start:end], str(end) if end < len(items) else None)
 

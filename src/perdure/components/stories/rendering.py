@@ -94,7 +94,9 @@ def _html(
         own = rows[result.id]
         try:
             shown = (
-                table(spec, result, own) if isinstance(spec, Table) else _chart(spec, result, own)
+                table(spec, result.columns, own)
+                if isinstance(spec, Table)
+                else _chart(spec, result, own)
             )
         except _NotDrawn as error:
             return f'{figure(Table(result.id, title=spec.title))}<p class="missing">{error}</p>\n'
@@ -143,12 +145,12 @@ _RULES: dict[str, Any] = {
 }
 
 
-def table(spec: Table, result: Result, rows: Rows) -> str:
-    names = [name for name, _ in result.columns]
+def table(spec: Table, columns: Sequence[tuple[str, str]], rows: Rows) -> str:
+    names = [name for name, _ in columns]
     shown = [names.index(name) for name in spec.columns or names]
 
     def line(tag: str, cells: Sequence[Any]) -> str:
-        kinds = ((' class="number"' * is_numeric(result.columns[i][1]), cells[i]) for i in shown)
+        kinds = ((' class="number"' * is_numeric(columns[i][1]), cells[i]) for i in shown)
         return (
             "<tr>"
             + "".join(f"<{tag}{kind}>{escape(_shown(cell))}</{tag}>" for kind, cell in kinds)

@@ -53,7 +53,7 @@ async def decide_as_operator(visit: Visit, user: Id, id: Id, pending: str, body:
 
 
 async def record(visit: Visit, thread: Thread[Any], id: str, decision: Decision) -> None:
-    if thread.user == visit.user and any(p.id == id and p.operator for p in await thread.pending()):
+    if thread.user == visit.user and await thread._awaits_operator(id):
         raise Refused(403, "This is for an operator to decide, and not the thread's own user.")
     if decision.verdict == "approve":
         await thread.approve(id, arguments=decision.arguments, by=visit.user)

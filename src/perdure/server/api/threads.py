@@ -28,7 +28,17 @@ from perdure.server.access import Visit
 from perdure.server.following import Place, follow
 from perdure.server.problems import Refused
 from perdure.server.responses import BYTES, EVENTS, Stream, download, event
-from perdure.server.routing import PAGE_ITEMS, Cursor, Id, Limit, Number, Page, Routes, paged
+from perdure.server.routing import (
+    BAD_CURSOR,
+    PAGE_ITEMS,
+    Cursor,
+    Id,
+    Limit,
+    Number,
+    Page,
+    Routes,
+    paged,
+)
 
 route = Routes("Threads")
 
@@ -111,7 +121,7 @@ async def list_threads(visit: Visit, limit: Limit = 50, cursor: Cursor = "") -> 
     """The caller's threads, the most recently active first. Children's are left out."""
     at, _, id = cursor.partition("-")
     if cursor and not (at.isdigit() and len(at) < 18):
-        raise Refused(422, "That cursor is not from this list. Pass the last page's `next`.")
+        raise Refused(422, BAD_CURSOR)
     after = (int(at), id) if cursor else None
     logs = await visit.engine.store.page_logs(THREAD, visit.user, after, limit + 1)
     logs, more = logs[:limit], logs[limit:]

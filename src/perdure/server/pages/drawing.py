@@ -10,10 +10,9 @@ import jinja2
 from markupsafe import Markup
 from starlette.responses import HTMLResponse, Response
 
-from perdure.core.log import THREAD
 from perdure.core.text import clean, clip, one_line
 from perdure.server.access import Visit
-from perdure.server.api.threads import row_of
+from perdure.server.api.threads import list_threads
 from perdure.server.pages import assets
 from perdure.server.routing import segment
 
@@ -46,12 +45,11 @@ def for_user(visit: Visit) -> dict[str, Any]:
 
 async def page(visit: Visit, name: str, /, **values: Any) -> Response:
     """A page inside the frame that holds the list of threads."""
-    site, store = visit.site, visit.engine.store
-    logs = await store.page_logs(THREAD, visit.user, None, RECENT_THREADS + 1)
+    site, recent = visit.site, await list_threads(visit, RECENT_THREADS)
     frame = {
         "agent": site.agent.name,
-        "recent": [await row_of(visit, log) for log in logs[:RECENT_THREADS]],
-        "more_threads": len(logs) > RECENT_THREADS,
+        "recent": recent.items,
+        "more_threads": recent.next is not None,
         "mounted": {part.name for part in site.agent._blueprint.mount.components},
         "own_sign_in": site.authenticate is None,
         "limits": site.limits,

@@ -9,7 +9,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 
 from perdure.errors import NotFound
 from perdure.server import tokens
-from perdure.server.access import Guest
+from perdure.server.access import Guest, base_of
 from perdure.server.pages.drawing import for_anyone, template
 from perdure.server.problems import Refused
 from perdure.server.routing import Routes
@@ -58,7 +58,7 @@ async def sign_out(guest: Guest) -> Response:
 
 
 async def refusal_page(site: Site, request: Request, refused: Refused) -> Response:
-    base = request.scope.get("root_path", "").rstrip("/")
+    base = base_of(request)
     if refused.status == 401 and not site.authenticate:
         onward = request.scope.get("raw_path", b"").decode("latin-1")
         query = request.scope["query_string"].decode("latin-1")

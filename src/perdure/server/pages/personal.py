@@ -7,7 +7,6 @@ from starlette.responses import Response
 
 from perdure.components.memory.book import IN_FORCE
 from perdure.server.access import Visit
-from perdure.server.api.threads import row_of
 from perdure.server.pages.drawing import page
 from perdure.server.routing import PAGE_ITEMS, Cursor, Routes, paged
 
@@ -43,7 +42,7 @@ async def memory(
 async def approvals(visit: Visit, cursor: Cursor = "") -> Response:
     waiting = paged([*await visit.own.pending(), *await visit.for_operator()], cursor, PAGE_ITEMS)
     own = {one.thread for one in waiting.items if one.user == visit.user}
-    titles = {id: (await row_of(visit, await visit.log(id))).title for id in own}
+    titles = {id: await visit.thread(id).title() for id in own}
     return await page(visit, "approvals", waiting=waiting, titles=titles)
 
 

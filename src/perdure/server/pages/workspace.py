@@ -6,12 +6,11 @@ from markupsafe import Markup
 from starlette.responses import HTMLResponse, Response
 
 from perdure.components import documents
-from perdure.components.results import find_result
 from perdure.components.stories.blocks import Table
 from perdure.components.stories.page import heading
 from perdure.components.stories.rendering import table
 from perdure.core.text import diff
-from perdure.errors import InputError, NotFound
+from perdure.errors import InputError
 from perdure.models.attachments import sniff
 from perdure.models.providers import IMAGES
 from perdure.runtime.workers import in_thread
@@ -111,8 +110,7 @@ async def shared_story(visit: Visit, user: Id, link: Id) -> Response:
 @route("GET", "/results/{id}")
 async def result(visit: Visit, id: Id, limit: Limit = PAGE_ITEMS, cursor: Cursor = "") -> Response:
     found = await visit.own.result(id)
-    if (stored := await find_result(visit.engine.store, visit.user, found.id)) is None:
-        raise NotFound(f"The result {found.id} has been erased.")
+    columns = [*zip(found.columns, found.types, strict=True)]
     rows = paged(found.rows, cursor, limit)
-    drawn = Markup(table(Table(found.id, rows=limit), stored, rows.items))
+    drawn = Markup(table(Table(found.id, rows=limit), columns, rows.items))
     return await page(visit, "result", result=found, rows=rows, first=int(cursor or 0), table=drawn)
