@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from examples.models import choose_model
-from perdure import Agent, ToolError
+from perdure import Agent, Model, ToolError
 from perdure.components import Memory
 
 ROOT = Path.cwd().resolve()
@@ -39,8 +39,13 @@ def list_files(folder: str = ".") -> list[str]:
 
 
 model = choose_model()
-# A small model is slow to read context, and does better with few tools.
-memory = Memory(max_messages=3, offer_tools=False) if model.startswith("local:") else Memory()
+# A small model quotes earlier messages in place of the new one, invents memories when it samples,
+# and does better with few tools.
+memory = (
+    Memory(model=Model(model, temperature=0), max_messages=1, offer_tools=False)
+    if model.startswith("local:")
+    else Memory()
+)
 agent = Agent(
     model,
     name="assistant",
