@@ -10,19 +10,24 @@ NOTES = Path(sys.argv[1])
 server = MCPServer("notes")
 
 
-@server.tool()
+def saved() -> list[str]:
+    return NOTES.read_text(encoding="utf-8").splitlines() if NOTES.exists() else []
+
+
+# The hint lets Perdure run it again after a crash, so it must not save a note twice.
+@server.tool(annotations=ToolAnnotations(idempotent_hint=True))
 def add(text: str) -> str:
     """Save a note."""
-    with NOTES.open("a", encoding="utf-8") as file:
-        print(" ".join(text.split()), file=file)
+    if (note := " ".join(text.split())) not in saved():
+        with NOTES.open("a", encoding="utf-8") as file:
+            print(note, file=file)
     return "Saved."
 
 
 @server.tool(annotations=ToolAnnotations(read_only_hint=True))
 def find(word: str = "") -> str:
     """The notes that hold a word, or all of them."""
-    notes = NOTES.read_text(encoding="utf-8").splitlines() if NOTES.exists() else []
-    return "\n".join(note for note in notes if word.lower() in note.lower()) or "No such note."
+    return "\n".join(note for note in saved() if word.lower() in note.lower()) or "No such note."
 
 
 @server.tool(annotations=ToolAnnotations(idempotent_hint=True))
