@@ -10,8 +10,8 @@ MODEL_FOR_KEY = {
     "GOOGLE_API_KEY": "google:gemini-3.8-flash",
 }
 SMALL_MODEL_NOTICE = """\
-No PERDURE_MODEL or provider key is set, so this runs SmolLM2-1.7B on your CPU. The first run
-downloads 3.4 GB. It is a small model: it shows how Perdure works, and it makes mistakes. For a
+No PERDURE_MODEL or provider key is set, so this runs SmolLM3-3B on your CPU. The first run
+downloads 6.2 GB. It is a small model: it shows how Perdure works, and it makes mistakes. For a
 better one, set {keys},
 or PERDURE_MODEL=provider:name (see docs/guides/models.md)."""
 

@@ -35,8 +35,8 @@ def test_the_example_uses_a_tool_survives_a_kill_and_remembers_in_the_next_threa
     assert "assistant.py" in result
 
     with chat() as second:
-        shown, _ = second.communicate("/new\nWhere do I live?\n")
+        shown, _ = second.communicate("I moved to Bergen.\n/new\nWhere do I live?\n")
     assert "(finishing the turn that was cut short)" in shown
-    assert [turn.status for turn in events(store, "t", ev.TurnEnded)] == ["completed"] * 2
+    assert [turn.status for turn in events(store, "t", ev.TurnEnded)] == ["completed"] * 3
     assert len(events(store, "t", ev.ToolReturned)) == 1
-    assert "Oslo" in shown.rpartition("Where do I live?")[2]
+    assert "Bergen" in shown.rpartition("Where do I live?")[2]

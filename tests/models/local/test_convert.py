@@ -4,11 +4,12 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import msgspec
 import numpy as np
 import pytest
 
 from perdure.errors import ConfigError
-from perdure.models.local import convert, header, serve
+from perdure.models.local import checkpoint, convert, header, serve
 from perdure.models.local.locate import locate
 
 CONVERT = "import sys; from perdure.models.local.locate import locate; print(locate(sys.argv[1]))"
@@ -43,6 +44,14 @@ def reference_logprobs(tiny, tokens):
     return logits - np.log(np.exp(logits).sum())
 
 
+def assert_predicts_like_the_original(tiny, server, post):
+    tokens = list(range(40, 60))
+    request = {"prompt": tokens, "n_predict": 1, "n_probs": 20, "grammar": "root ::= [a-z]"}
+    top = post(server, "/completion", request)[1]["completion_probabilities"][0]["top_logprobs"]
+    expected = reference_logprobs(tiny, tokens)[[entry["id"] for entry in top]]
+    assert [entry["logprob"] for entry in top] == pytest.approx(expected, abs=0.15)
+
+
 @pytest.mark.parametrize(
     ("dtype", "shards", "tied"), [("BF16", 1, True), ("F16", 3, False), ("F32", 1, True)]
 )
@@ -54,12 +63,7 @@ def test_a_converted_model_predicts_what_the_original_does(
     tiny.config |= rope if tied else {"rope_parameters": rope, "tie_word_embeddings": False}
     if not tied:
         tiny.weights["lm_head.weight"] = tiny.weights["model.embed_tokens.weight"][::-1].copy()
-    tokens = list(range(40, 60))
-    request = {"prompt": tokens, "n_predict": 1, "n_probs": 20, "grammar": "root ::= [a-z]"}
-    _, reply = post(serve(str(tiny.save(dtype, shards))), "/completion", request)
-    top = reply["completion_probabilities"][0]["top_logprobs"]
-    expected = reference_logprobs(tiny, tokens)[[entry["id"] for entry in top]]
-    assert [entry["logprob"] for entry in top] == pytest.approx(expected, abs=0.15)
+    assert_predicts_like_the_original(tiny, serve(str(tiny.save(dtype, shards))), post)
 
 
 @pytest.mark.parametrize(
@@ -69,6 +73,8 @@ def test_a_converted_model_predicts_what_the_original_does(
         ({"rope_scaling": {"rope_type": "llama3"}}, "scales its rotary"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "scales its rotary"),
         ({"partial_rotary_factor": 0.5}, "lays out its rotary"),
+        ({"no_rope_layers": [0]}, "out of other layers"),
+        ({"use_sliding_window": True}, "sliding window"),
         ({"hidden_act": "gelu"}, "activation is gelu"),
         ({"quantization_config": {"bits": 4}}, "already quantised"),
         ({"auto_map": {"AutoModel": "own.Model"}}, "its own code"),
@@ -96,6 +102,15 @@ def test_another_kind_of_tokenizer_is_refused(tiny, change):
     tiny.tokenizer |= change
     with pytest.raises(ConfigError, match="tokenizer does not work like"):
         serve(str(tiny.save()))
+
+
+def test_smollm3_converts_and_its_prompts_gain_no_first_token(tiny, post):
+    tiny.config |= {"model_type": "smollm3", "no_rope_layers": [1], "rope_theta": 500}
+    tiny.tokenizer["model"]["ignore_merges"] = True
+    tiny.tokenizer["pre_tokenizer"] = msgspec.to_builtins(checkpoint._SMOLLM3_SPLIT)
+    server = serve(str(tiny.save()))
+    assert post(server, "/tokenize", {"content": "ab", "add_special": True})[1]["tokens"] == [259]
+    assert_predicts_like_the_original(tiny, server, post)
 
 
 def test_a_tensor_that_would_be_dropped_is_refused(tiny):

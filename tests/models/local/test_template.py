@@ -47,6 +47,24 @@ def test_without_tools_the_template_adds_no_words(smollm, post):
     assert reply["prompt"] == "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n"
 
 
+def test_smollm3_sees_its_earlier_calls_and_does_not_think(tiny, post):
+    tiny.template += "{# SmolLM /no_think tools #}"
+    server = serve(str(tiny.save()))
+    function = {"name": "read_file", "arguments": '{"path": "a"}'}
+    calls = [{"id": name, "type": "function", "function": function} for name in "ab"]
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Read both."},
+        {"role": "assistant", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": name, "content": name * 3} for name in "ab"),
+    ]
+    prompt = post(server, "/apply-template", {"messages": messages, "tools": TOOLS})[1]["prompt"]
+    parts = ["Be brief.", "read_file", "Read both.", '{"path": "a"}', "aaa", "bbb"]
+    assert sorted(parts, key=prompt.index) == parts
+    assert prompt.count("<|im_start|>user") == 2 and prompt.endswith("<think>\n\n</think>\n")
+    assert server.supports_tools
+
+
 def test_another_model_keeps_its_own_template(tiny, post):
     tiny.template = "OWN " + tiny.template
     server = serve(str(tiny.save()))

@@ -12,7 +12,7 @@ from perdure.models.local.address import LocalServer
 
 __all__ = ["DEFAULT_MODEL", "LocalServer", "serve"]
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM3-3B"
 DEFAULT_WINDOW = 8192
 
 

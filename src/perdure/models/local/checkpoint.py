@@ -1,7 +1,7 @@
 """Reads a safetensors model folder, and refuses whatever the converter would get wrong.
 
 A wrong conversion does not fail: it loads, and writes worse text. So this module accepts only
-what it recognises, which is the plain Llama network with SmolLM's kind of tokenizer.
+what it recognises, which is the Llama and SmolLM3 networks with the tokenizers of SmolLM models.
 """
 
 import math
@@ -27,6 +27,7 @@ CONFIG_FILES = (
     "chat_template.json",
     INDEX,
 )
+ARCHITECTURES = ("llama", "smollm3")
 ITEM_BYTES = {"BF16": 2, "F16": 2, "F32": 4}
 
 
@@ -46,6 +47,7 @@ class Config(Struct):
     num_hidden_layers: int
     num_attention_heads: int
     vocab_size: int
+    model_type: str
     max_position_embeddings: int = 2048
     rms_norm_eps: float = 1e-6
     rope_theta: float = 10000.0
@@ -59,6 +61,9 @@ class Config(Struct):
     rope_parameters: dict[str, Any] | None = None
     quantization_config: dict[str, Any] | None = None
     auto_map: dict[str, Any] | None = None
+    no_rope_layers: list[int] | None = None
+    no_rope_layer_interval: int = 4
+    use_sliding_window: bool = False
 
     @property
     def kv_heads(self) -> int:
@@ -95,11 +100,28 @@ class _PreTokenizer(Struct):
     individual_digits: bool = False
     add_prefix_space: bool = False
     use_regex: bool = True
+    pattern: dict[str, str] = {}
+    behavior: str = ""
+    invert: bool = False
 
 
-_SMOLLM_SPLIT = _PreTokenizer(
+_SMOLLM2_SPLIT = _PreTokenizer(
     "Sequence", [_PreTokenizer("Digits", individual_digits=True), _PreTokenizer("ByteLevel")]
 )
+_SMOLLM3_WORDS = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_SMOLLM3_SPLIT = _PreTokenizer(
+    "Sequence",
+    [
+        _PreTokenizer("Split", pattern={"Regex": _SMOLLM3_WORDS}, behavior="Isolated"),
+        _PreTokenizer("ByteLevel", use_regex=False),
+    ],
+)
+# llama.cpp does not read tokenizer.json: it picks one of its built-in splitters by name. Each is
+# listed with the `pre_tokenizer` and the `ignore_merges` that it reproduces.
+_SPLITTERS = {"smollm": (_SMOLLM2_SPLIT, False), "llama-bpe": (_SMOLLM3_SPLIT, True)}
 
 
 class _Tokenizer(Struct):
@@ -126,6 +148,7 @@ class ModelFolder:
     config: Config
     tokens: dict[int, str]
     added_tokens: list[AddedToken]
+    splitter: str
     weight_files: list[str]
 
 
@@ -143,17 +166,17 @@ class Tensor:
 def read_checkpoint(folder: Path) -> ModelFolder:
     """Read a model folder, and check all that can be checked before its weights are downloaded."""
     kind = _load(folder / "config.json", _ModelType).model_type
-    if kind != "llama":
-        raise Unsupported(f"its architecture is {kind}, not llama")
+    if kind not in ARCHITECTURES:
+        raise Unsupported(f"its architecture is {kind}, not {' or '.join(ARCHITECTURES)}")
     config = _load(folder / "config.json", Config)
     _check_network(config)
     if not (folder / "tokenizer.json").exists():
         raise Unsupported("it has no tokenizer.json")
     tokenizer = _load(folder / "tokenizer.json", _Tokenizer)
-    tokens = _tokens(tokenizer)
+    splitter, tokens = _splitter(tokenizer), _tokens(tokenizer)
     if not tokens or min(tokens) < 0 or max(tokens) >= config.vocab_size:
         raise Unsupported("its tokenizer does not fit its vocab_size")
-    return ModelFolder(config, tokens, tokenizer.added_tokens, _weight_files(folder))
+    return ModelFolder(config, tokens, tokenizer.added_tokens, splitter, _weight_files(folder))
 
 
 def _check_network(config: Config) -> None:
@@ -166,6 +189,12 @@ def _check_network(config: Config) -> None:
         raise Unsupported("it scales its rotary embeddings")
     if config.partial_rotary_factor != 1 or config.rope_interleaved:
         raise Unsupported("it lays out its rotary embeddings in another way")
+    # For SmolLM3, llama.cpp always leaves the rotary embeddings out of every fourth layer.
+    usual = [int(layer % 4 != 3) for layer in range(config.num_hidden_layers)]
+    if config.no_rope_layer_interval != 4 or config.no_rope_layers not in (None, usual):
+        raise Unsupported("it leaves its rotary embeddings out of other layers")
+    if config.use_sliding_window:
+        raise Unsupported("it attends through a sliding window")
     if config.hidden_act != "silu":
         raise Unsupported(f"its activation is {config.hidden_act}, not silu")
     if config.quantization_config:
@@ -174,20 +203,23 @@ def _check_network(config: Config) -> None:
         raise Unsupported("it brings its own code")
 
 
-def _tokens(tokenizer: _Tokenizer) -> dict[int, str]:
+def _splitter(tokenizer: _Tokenizer) -> str:
+    """Return llama.cpp's name for the way in which this tokenizer splits text."""
     model = tokenizer.model
-    # llama.cpp does not read tokenizer.json: it picks one of its built-in splitters by name.
-    if (
-        model.type != "BPE"
-        or not isinstance(model.vocab, dict)
-        or model.byte_fallback
-        or model.ignore_merges
-        or tokenizer.normalizer
-        or tokenizer.pre_tokenizer != _SMOLLM_SPLIT
-        or any(token.lstrip or token.rstrip for token in tokenizer.added_tokens)
-    ):
-        raise Unsupported("its tokenizer does not work like SmolLM's")
-    tokens = {number: text for text, number in model.vocab.items()}
+    is_plain = (
+        model.type == "BPE"
+        and isinstance(model.vocab, dict)
+        and not (model.byte_fallback or tokenizer.normalizer)
+        and not any(token.lstrip or token.rstrip for token in tokenizer.added_tokens)
+    )
+    for name, settings in _SPLITTERS.items():
+        if is_plain and settings == (tokenizer.pre_tokenizer, model.ignore_merges):
+            return name
+    raise Unsupported("its tokenizer does not work like SmolLM's")
+
+
+def _tokens(tokenizer: _Tokenizer) -> dict[int, str]:
+    tokens = {number: text for text, number in dict(tokenizer.model.vocab).items()}
     return tokens | {token.id: token.content for token in tokenizer.added_tokens}
 
 

@@ -1,4 +1,4 @@
-"""Converts a Llama safetensors folder to a Q8_0 GGUF file in the cache, once.
+"""Converts a Llama or SmolLM3 safetensors folder to a Q8_0 GGUF file in the cache, once.
 
 Weights pass through a few rows at a time, so memory does not grow with the model.
 """
@@ -53,7 +53,7 @@ def convert(folder: Path, label: str, fetch: Callable[[list[str]], object] | Non
         if shutil.disk_usage(target.parent).free < total:
             raise OSError(errno.ENOSPC, f"the converted model needs {progress.size(total)}")
         progress.say(f"Converting {label} to GGUF ({progress.size(total)}), once")
-        with closing(gguf.GGUFWriter(target, "llama")) as writer:
+        with closing(gguf.GGUFWriter(target, source.config.model_type)) as writer:
             writer.add_name(title)
             _add_network(writer, source.config)
             _add_tokens(writer, source)
@@ -73,6 +73,8 @@ def _special_tokens(folder: Path) -> gguf.SpecialVocab:
         ) from error
     if not special.chat_template:
         raise Unsupported("it has no chat template, so it is not an instruction-tuned model")
+    # Unless the file says otherwise, llama.cpp starts some models' prompts with a token of its own.
+    special.add_special_token.setdefault("bos", False)
     return special
 
 
@@ -103,7 +105,7 @@ def _add_tokens(writer: gguf.GGUFWriter, source: ModelFolder) -> None:
     for token in source.added_tokens:
         kinds[token.id] = gguf.TokenType.CONTROL if token.special else gguf.TokenType.USER_DEFINED
     writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("smollm")
+    writer.add_tokenizer_pre(source.splitter)
     writer.add_token_list([source.tokens.get(number, f"[PAD{number}]") for number in numbers])
     writer.add_token_types(kinds)
 

@@ -67,12 +67,17 @@ def start(model: Header, window: int) -> LocalServer:
 def _template(model: Header) -> str:
     """Return the chat template to use, or an empty string for the model's own.
 
-    SmolLM2 gets Perdure's template, because its own leaves out `tools`.
+    SmolLM2's own leaves out `tools`. SmolLM3's leaves out earlier calls, and makes it think for
+    minutes on a CPU. Both get one of Perdure's.
     """
     own = model.chat_template
     if model.pre_tokenizer == "smollm" and "SmolLM" in own and "tools" not in own:
-        return resources.files(__package__).joinpath("smollm2.jinja").read_text("utf-8")
-    return ""
+        name = "smollm2.jinja"
+    elif "SmolLM" in own and "/no_think" in own and "tool_calls" not in own:
+        name = "smollm3.jinja"
+    else:
+        return ""
+    return resources.files(__package__).joinpath(name).read_text("utf-8")
 
 
 def _trial_load(path: str, window: int, template: str) -> None:
