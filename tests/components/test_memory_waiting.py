@@ -93,7 +93,8 @@ async def test_the_time_since_a_crash_does_not_count_against_an_extraction(make,
     assert folder.run("app.py").returncode == KILLED
     await asyncio.sleep(3)  # the time itself is what is under test
     model = ScriptedModel(ok, side=extractor)
-    await make(model, components=[Memory(catch_up_s=3)]).run("hi")  # its wait starts the thread
+    async with make(model, components=[Memory(catch_up_s=3)]) as agent:
+        await agent.run("hi")  # the scheduler and this turn's wait both start the crashed thread
     assert "Has tea" in turns(model)[0].text
 
 

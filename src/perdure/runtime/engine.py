@@ -140,10 +140,10 @@ class Engine:
                 can_run = log.leased or log.agent == self.spec.name
                 wanted = can_run and log.status in ("idle", "failed")
             if wanted:
-                # The log of a runner that is still starting ends as the previous runner left it,
-                # so it is reported as not running.
+                # A row that was read before the runner's first commit ends as the previous runner
+                # left it, so the thread is reported as not running.
                 runner = session.runner if session else None
-                has_begun = following_up and runner and runner.committed > runner.start_head
+                has_begun = following_up and runner and log.head > runner.start_head
                 starting = session is not None and session.task is not None and not has_begun
                 found.append(replace(log, leased=False) if starting else log)
         return found
