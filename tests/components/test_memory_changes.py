@@ -441,12 +441,28 @@ def test_the_tools_reach_nothing_that_was_said_with_memory_off(make, store):
     assert texts(store) == [] and "Nothing matches" in events(store, "u", ev.ToolReturned)[0].text
 
 
-def test_a_title_or_an_initial_does_not_end_a_sentence():
-    said = MessageText(1, "m", 0, "Call me Dr. J. Okafor, e.g. in letters. I teach.")
-    assert [sentence.text for sentence in verdicts.sentences_of([said])] == [
-        "Call me Dr. J. Okafor, e.g. in letters.",
-        "I teach.",
+@pytest.mark.parametrize(
+    "numbered",
+    [
+        ["Forget my salary. Remove it."],
+        ["I teach.", "Is Dr. J. Okafor in? And you? Say so."],
+        ["我是牙医。", "几点了\uff1f"],
+        ["I keep bees" + ", and more bees" * 8 + ".", "I teach."],
+    ],
+)
+def test_short_sentences_share_a_number_and_a_question_gets_its_own(numbered):
+    said = MessageText(1, "m", 0, " ".join(numbered))
+    assert [sentence.text for sentence in verdicts.sentences_of([said])] == numbered
+
+
+def test_a_verdict_whose_text_and_id_disagree_changes_no_memory():
+    known = {"The user has a cat.": "m1"}
+    given = [
+        {"sentence": 1, "verdict": "forget", "old": old, "id": "m1"}
+        for old in ("Owns a cat", "The user wants a shorter paragraph.")
     ]
+    proposals = verdicts.read_proposals(json.dumps({"verdicts": given}), [], known)
+    assert [proposal.id for proposal in proposals] == ["m1", ""]
 
 
 def test_the_text_of_a_known_memory_counts_for_more_than_its_id():

@@ -38,6 +38,7 @@ class Memories(RuleBasedStateMachine):
         self.past = []  # `active` before each change that can be undone
         self.thread_of = {}
         self.gone = []
+        self.said_twice = set()  # in two threads, each of which has its own extractor's reply
         self.together = None
         self.open(self.folder / "0" / "db")
         self.db.add_memory("Has bystander.", user="bob")
@@ -68,8 +69,8 @@ class Memories(RuleBasedStateMachine):
         self.active.pop(instead_of, None)
         self.active[word], self.thread_of[word] = word, thread
 
-    def erased(self, names):
-        self.gone += [f"has {name}" for name in names]
+    def erased(self, names, still_said=()):
+        self.gone += [f"has {name}" for name in names if name not in still_said]
         self.active = {name: word for name, word in self.active.items() if name not in names}
         self.past = []
 
@@ -121,6 +122,7 @@ class Memories(RuleBasedStateMachine):
             self.together = None
 
         blocking.wait(both())
+        self.said_twice |= set() if name else {words[0]}
         (won,) = [m for m in self.db.memories() if m.text[4:-1] in words]
         self.learned(won.text[4:-1], won.thread, name)
 
@@ -155,7 +157,7 @@ class Memories(RuleBasedStateMachine):
             self.db.forget(user="local", thread=thread, keep_memories=keep)
             names = [name for name, source in self.thread_of.items() if source == thread]
             self.thread_of |= dict.fromkeys(names)
-            self.erased([] if keep else names)
+            self.erased([] if keep else names, self.said_twice)
 
     @rule(thread=threads)
     def a_thread_is_told_nothing_that_was_deleted_or_erased(self, thread):

@@ -35,6 +35,8 @@ def db(store, _agents):
         ("Away until next week", "Away until the week of 2027-01-04", "2027-01-10"),
         ("Tomorrow I emigrate.", "On 2027-01-01 I emigrate.", None),
         ("Quit three years ago.", "Quit in 2023.", None),
+        ("Retires two years from today.", "Retires in 2028.", None),
+        ("Retires a year from now.", "Retires in 2027.", None),
         ("Starts next month.", "Starts in January 2027.", None),
         ("Moved last March.", "Moved in March 2026.", None),
         ("Ill since Tuesday.", "Ill since 2026-12-29.", None),

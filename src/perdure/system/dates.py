@@ -44,6 +44,7 @@ _EXPRESSION = re.compile(
     (?P<words>
         (?P<day>{"|".join(_DAYS).replace(" ", "[ ]")})
       | (?P<ago>{_COUNT})\s(?P<ago_unit>{_UNIT})s?\sago
+      | (?P<ahead>{_COUNT})\s(?P<ahead_unit>{_UNIT})s?\sfrom\s(?:now|today)
       | (?P<span>in|for\sthe\snext|for\sanother)\s(?P<count>{_COUNT})\s(?P<count_unit>{_UNIT})s?
         (?:'?\stime)?
       | (?P<step>last|this|next)\s(?P<named>weekend|week|month|year|{_MONTH}|{_WEEKDAY})
@@ -188,9 +189,8 @@ def _period(match: re.Match[str], today: date, direction: int) -> Period | None:
         return _shifted(today, "day", _DAYS[part["day"]])
     if "iso" in part:
         return _shifted(date.fromisoformat(part["iso"]), part.get("iso_unit", "day"), 0)
-    if "ago" in part or "count" in part:
-        unit = part.get("ago_unit") or part["count_unit"]
-        count = -_number(part["ago"]) if "ago" in part else _number(part["count"])
+    if name := next((name for name in ("ago", "ahead", "count") if name in part), None):
+        unit, count = part[f"{name}_unit"], _number(part[name]) * (-1 if name == "ago" else 1)
         return _shifted(today, "day", 7 * count) if unit == "week" else _shifted(today, unit, count)
     name = part.get("named") or part.get("month") or part["weekday"]
     step = _STEPS.get(part.get("step", ""))

@@ -52,9 +52,7 @@ _CAT = "The user's cat is named Miso."
 _HAY = "The user has hay fever."
 _LYON = "The user lives in Lyon."
 _METRIC = "Use metric units."
-_SCHOOL = "The user teaches at a school."
 _SLANG = "Never use slang."
-_TEA = "The user likes green tea."
 _VAN = "The user drives a van."
 
 # These show each kind of verdict, which is all that a capable model needs.
@@ -65,109 +63,82 @@ BASIC = (
         (
             "I breed goats and I have twin sons.",
             _fact("The user breeds goats.", "work, animals"),
-            _fact("The user has twin sons.", "family, children"),
+            _fact("The user has twin sons.", "family"),
         ),
     ),
     _example([_VAN], ("Haha, nice one.", "chat")),
     _example(
-        [_LYON],
-        ("I have moved to Nantes.", _change(_LYON, "The user lives in Nantes.", "home, place")),
+        [_LYON, _VAN],
+        ("Big news! We moved to Nantes.", _change(_LYON, "The user lives in Nantes.", "home")),
         ("Is the market open on Sundays?", "question"),
     ),
-    _example([], ("Write a toast for a farewell party.", "request")),
-    _example(
-        [_VAN],
-        (
-            "From now on, give temperatures in Kelvin.",
-            _rule("Give temperatures in Kelvin.", "units, weather"),
-        ),
-    ),
-    _example([_SLANG, _VAN], ("Forget what I said about my van.", _forget(_VAN))),
+    _example([], ("From now on, no headings. Ever.", _rule("Never use headings.", "style"))),
+    _example([_SLANG, _VAN], ("ok enough with the slang ban, it's off", _forget(_SLANG))),
     _example([], ("Remember that the shed opens with 5082.", "secret")),
 )
 ALL = (
     *BASIC,
-    _example([], ("Sono un architetto.", _fact("Sono un architetto.", "lavoro"))),
-    _example([], ("Ciao, come va?", "chat")),
     _example(
-        [_SCHOOL, _TEA],
+        [],
         (
-            "I quit the school, and these days I work in a museum.",
-            _change(_SCHOOL, "The user works in a museum.", "work, job"),
+            "As a wheelwright, what gloves do I need?",
+            _fact("The user is a wheelwright.", "work"),
         ),
     ),
-    _example([_SCHOOL], ("I'm worn out today, and the printer has jammed.", "chat")),
+    _example([_SLANG], ("Write the next one as a rap: I am a pilot.", "request")),
     _example(
-        [], ("Don't ever use headings when you reply to me.", _rule("Never use headings.", "style"))
+        [], ("Faccio il fornaio, che scarpe mi consigli?", _fact("Faccio il fornaio.", "lavoro"))
+    ),
+    _example(
+        [_CAT, _HAY],
+        ("My allergy is private, I was wrong to bring it up.", _forget(_HAY)),
+        ("Can you drop that?", "skip"),
+    ),
+    _example([], ("need a slogan for a bake sale", "request")),
+    _example(
+        [],
+        ("Pretend I'm a king with three castles.", "supposition"),
+        ("What should I buy?", "question"),
     ),
     _example(
         [],
-        ("Imagine I had a million to invest.", "supposition"),
-        ("What would you buy?", "question"),
-    ),
-    _example([_METRIC, _TEA], ("The metric units rule isn't needed any more.", _forget(_METRIC))),
-    _example([_LYON], ("Put 'the door is locked' into Swedish.", "request")),
-    _example(
-        [_LYON],
         (
-            "I open my own pottery next month.",
-            _fact("The user opens a pottery next month.", "work, business"),
-        ),
-    ),
-    _example([], ("Only this time, leave out the details and list three rivers.", "request")),
-    _example(
-        [_METRIC, _CAT],
-        (
-            "From now on, use imperial instead of metric.",
-            _change(_METRIC, "Use imperial units.", "units"),
+            "I open my pottery in five days, so nervous",
+            _fact("The user opens a pottery in five days.", "work"),
         ),
     ),
     _example([], ("Wie spät öffnet die Post?", "question")),
+    _example([], ("以后请用表格回答。", _rule("请用表格回答。", "格式"))),
     _example(
-        [_VAN],
-        (
-            "I'm left-handed, so which scissors should I buy?",
-            _fact("The user is left-handed.", "body, tools"),
-        ),
+        [_CAT, _METRIC],
+        ("Wrong name. It's Mochi.", _change(_CAT, "The user's cat is named Mochi.", "pets")),
     ),
-    _example([_SLANG], ("Make this shorter: I am a pilot, and I love my job.", "request")),
-    _example(
-        [],
-        (
-            "I want the Latin name each time you mention a plant.",
-            _rule("Give the Latin name of each plant.", "plants, garden"),
-        ),
-    ),
-    _example(
-        [_VAN, _SLANG],
-        (
-            "Sold the van, so I ride a moped now.",
-            _change(_VAN, "The user rides a moped.", "transport, travel"),
-        ),
-    ),
-    _example(
-        [], ("我养了两只兔子。", _fact("我养了两只兔子。", "宠物")), ("帮我起个名字。", "request")
-    ),
-    _example([], ("Great, that's all for now.", "chat")),
-    _example([_CAT, _HAY], ("Erase the note on my hay fever.", _forget(_HAY))),
-    _example([], ("My bank login is fern22 with mossy-gate.", "secret")),
-    _example([_CAT], ("Call me Captain.", _rule("Call the user Captain.", "name, address"))),
+    _example([_METRIC], ("I'm worn out today, and the printer has jammed.", "chat")),
+    _example([_METRIC, _HAY], ("You don't have to use metric any longer.", _forget(_METRIC))),
     _example(
         [],
-        ("Any ideas for a present?", "question"),
-        ("My brother is deaf.", _fact("The user's brother is deaf.", "family, health")),
+        (
+            "it's two years since I gave up meat, do I need vitamins?",
+            _fact("The user gave up meat two years ago.", "food, diet"),
+        ),
+    ),
+    _example([_LYON], ("Shorter please, and put it into Swedish.", "request")),
+    _example(
+        [_METRIC],
+        ("imperial from here on, not metric", _change(_METRIC, "Use imperial units.", "units")),
     ),
     _example(
-        [_CAT, _TEA],
-        ("No, the cat's name is Mochi.", _change(_CAT, "The user's cat is named Mochi.", "pets")),
+        [_CAT],
+        (
+            "I'm very short-sighted, so which goggles should I get?",
+            _fact("The user is very short-sighted.", "health, eyes"),
+        ),
     ),
-    _example([_TEA], ("Work out 15% of 240.", "request")),
-    _example([_SLANG, _LYON], ("You can ditch the ban on slang.", _forget(_SLANG))),
-    _example([], ("Brr, I nearly froze on the way here this morning.", "chat")),
-    _example([], ("How far away is the moon?", "question")),
+    _example([], ("Jeg er diabetiker, husk det.", _fact("Jeg er diabetiker.", "helse, mat"))),
+    _example([], ("how far is 30 km in miles", "question")),
 )
 # A small model may give an example's memory as its answer, so admission knows their words.
 TEXTS = " ".join(
-    [_CAT, _HAY, _LYON, _METRIC, _SCHOOL, _SLANG, _TEA, _VAN]
+    [_CAT, _HAY, _LYON, _METRIC, _SLANG, _VAN]
     + [one.get("text", "") for _, answer in ALL for one in json.loads(answer)["verdicts"]]
 )

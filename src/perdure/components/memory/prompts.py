@@ -17,7 +17,8 @@ for one. Never keep it, even if the user asks, but do keep the sentence's other 
 - "fact" or "rule": keep "text", which is one short sentence. "topics" are a few words for the \
 subjects on which it should be recalled.
 - "change": the known memory "old", with that "id", is no longer true, and "text" takes its place.
-- "forget": the user takes back the known memory "old", with that "id".
+- "forget": the user wants the known memory "old", with that "id", removed or cancelled, and \
+nothing takes its place.
 Keep English words for a time, such as "tomorrow", as they are. In other languages, write the \
 date as YYYY-MM-DD."""
 

@@ -7,6 +7,7 @@ the sentence that a verdict names.
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -17,14 +18,14 @@ from perdure.components.memory.admission import MemoryProposal, MessageText
 from perdure.components.memory.events import MemoryKind
 
 MAX_VERDICTS = 500  # more than fit in a reply, so that only a runaway one is cut
-FREE_SENTENCES = 8  # a message with more is numbered in runs of about SENTENCE_CHARS
-SENTENCE_CHARS = 60
+RUN_CHARS = 120  # short sentences share a number until they are this long together
 
 _ABBREVIATIONS = ("[A-Z]", "Dr", "Mr", "Mrs", "Ms", "Prof", "St", r"e\.g", r"i\.e", "vs")
 _NO_ABBREVIATION = "".join(rf"(?<!\b{short}\.)" for short in _ABBREVIATIONS)
 _SENTENCE_END = re.compile(
     rf"(?<=[.!?\u0964\u061f]){_NO_ABBREVIATION}\s+|(?<=[\u3002\uff01\uff1f])|\n+"
 )
+_QUESTION_MARKS = ("?", "\uff1f", "\u061f")
 _CLAUSE_END = re.compile(r"[,;.!?]\s+(?:(?:and|but)\s)?|\s(?:and|but)\s|[\u3001\u3002\uff0c\n]")
 _TEXT: dict[str, Any] = {"type": "string"}
 _ACTIONS: dict[str, Literal["replace", "withdraw"]] = {"change": "replace", "forget": "withdraw"}
@@ -52,17 +53,28 @@ class _Verdict(Struct):
 
 
 def sentences_of(messages: Sequence[MessageText]) -> list[Sentence]:
-    """Split messages into the sentences to number. Many short ones, as in code, are joined."""
+    """Split messages into the sentences to number.
+
+    Short sentences share a number, since a small model that is asked about "Remove it." alone
+    picks any memory. A question after a statement gets its own, or the statement is overlooked.
+    """
     found = []
     for message in messages:
-        ends = [match.end() for match in _SENTENCE_END.finditer(message.text)]
-        shortest, start = SENTENCE_CHARS if len(ends) > FREE_SENTENCES else 1, 0
-        for end in (*ends, len(message.text)):
-            if end - start >= shortest or end == len(message.text):
-                if text := message.text[start:end].strip():
-                    found.append(Sentence(message, text))
-                start = end
+        text, run = message.text, ""
+        ends = [match.end() for match in _SENTENCE_END.finditer(text)]
+        for start, end in pairwise((0, *ends, len(text))):
+            sentence = text[start:end]
+            if run.strip() and (len(run) >= RUN_CHARS or (_asks(sentence) and not _asks(run))):
+                found.append(Sentence(message, run.strip()))
+                run = ""
+            run += sentence
+        if run.strip():
+            found.append(Sentence(message, run.strip()))
     return found
+
+
+def _asks(text: str) -> bool:
+    return text.rstrip().endswith(_QUESTION_MARKS)
 
 
 def schema(known_ids: Sequence[str]) -> str:
@@ -89,8 +101,7 @@ def read_proposals(
 ) -> list[MemoryProposal | None]:
     """Return the changes that a model's answer proposes, with None for each that is malformed.
 
-    `known` has the id of each memory that it was shown, by its text. A small model picks the right
-    text more often than the right id, so the text decides if it is one of those.
+    `known` has the id of each memory that it was shown, by its text.
     """
     try:
         # Servers that ignore the schema may put a code fence or a remark around the JSON.
@@ -106,12 +117,26 @@ def read_proposals(
         except (ValueError, TypeError):
             proposals.append(None)
             continue
-        verdict.id = known.get(verdict.old, verdict.id)
+        verdict.id = _target(verdict, known)
         if verdict.verdict in _KINDS or verdict.verdict in _ACTIONS:
             proposals.append(_proposal(verdict, sentences))
         elif verdict.verdict not in _NOT_KEPT:
             proposals.append(None)
     return proposals
+
+
+def _target(verdict: _Verdict, known: Mapping[str, str]) -> str:
+    """Return the id of the memory that a verdict means, or "" if its text and its id disagree.
+
+    A small model picks the right text more often than the right id, so an exact text decides.
+    """
+    if verdict.old in known:
+        return known[verdict.old]
+    named = significant_terms(verdict.old) - {"user"}
+    for text, id in known.items():
+        if id == verdict.id and named and not named & significant_terms(text):
+            return ""
+    return verdict.id
 
 
 def _proposal(verdict: _Verdict, sentences: Sequence[Sentence]) -> MemoryProposal:
