@@ -151,6 +151,6 @@ def test_a_run_is_saved_resumed_and_scored_again(tmp_path, monkeypatch, capsys):
     printed = capsys.readouterr().out
     run.main([*saved, "--only", "dates"])
     assert capsys.readouterr().out == printed
-    assert len(model.requests) == 22
+    assert len(model.requests) == 34
     with pytest.raises(SystemExit):
         run.main([*saved, "--model", "openai:another"])
