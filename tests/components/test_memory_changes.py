@@ -455,6 +455,32 @@ def test_short_sentences_share_a_number_and_a_question_gets_its_own(numbered):
     assert [sentence.text for sentence in verdicts.sentences_of([said])] == numbered
 
 
+@pytest.mark.parametrize(
+    ("said", "verdict", "quote"),
+    [
+        (
+            "Shed: 5082. Forget my van.",
+            {"verdict": "forget", "old": "Has a van."},
+            "Forget my van.",
+        ),
+        ("Shed: 5082. I eat no meat.", {"text": "The user is vegetarian."}, "I eat no meat."),
+        ("I am ill. I eat no meat.", {"text": "Vegetarian.", "quote": "meat"}, "I eat no meat."),
+        ("I teach art. Shed: 5082. In Oslo.", {"text": "Teaches art in Oslo."}, "I teach art"),
+        (
+            "I'm a power user. I live in Oslo.",
+            {"text": "The user lives in Oslo."},
+            "I live in Oslo",
+        ),
+        ("我是牙医\uff01棚子用5082打开。", {"text": "我是牙医"}, "我是牙医"),
+    ],
+)
+def test_a_quote_comes_from_one_of_the_sentences_that_share_a_number(said, verdict, quote):
+    answer = json.dumps({"verdicts": [{"sentence": 1, "verdict": "fact"} | verdict]})
+    numbered = verdicts.sentences_of([MessageText(1, "m", 0, said)])
+    [proposal] = verdicts.read_proposals(answer, numbered, {})
+    assert proposal.quote.rstrip(".\uff01") == quote.rstrip(".")
+
+
 def test_a_verdict_whose_text_and_id_disagree_changes_no_memory():
     known = {"The user has a cat.": "m1"}
     given = [

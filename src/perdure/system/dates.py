@@ -44,7 +44,7 @@ _EXPRESSION = re.compile(
     (?P<words>
         (?P<day>{"|".join(_DAYS).replace(" ", "[ ]")})
       | (?P<ago>{_COUNT})\s(?P<ago_unit>{_UNIT})s?\sago
-      | (?P<ahead>{_COUNT})\s(?P<ahead_unit>{_UNIT})s?\sfrom\s(?:now|today)
+      | (?!an?\s)(?P<ahead>{_COUNT})\s(?P<ahead_unit>{_UNIT})s?\sfrom\s(?:now|today)(?!\son)
       | (?P<span>in|for\sthe\snext|for\sanother)\s(?P<count>{_COUNT})\s(?P<count_unit>{_UNIT})s?
         (?:'?\stime)?
       | (?P<step>last|this|next)\s(?P<named>weekend|week|month|year|{_MONTH}|{_WEEKDAY})
@@ -86,6 +86,9 @@ _PAST = re.compile(
     r"|(?:\A\W*|\b(?:user|i|he|she|we|they|and|who)\s)\w+[^\We]ed\b",
     re.IGNORECASE,
 )
+_TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
+# After these, a count is only the end of a number, as in "twenty-two", "1.5" or "half a year".
+_NUMBER_START = re.compile(rf"(?:\w[-.,/]|\b(?:half|{_TENS}|hundred(?: and)?)\s)\Z", re.IGNORECASE)
 _CLAUSE_START = re.compile(r"[.!?;:\n]")
 _LOOK_BACK = 200  # characters before an expression, in which its tense is looked for
 # The words for "until" in the languages in which a model writes the date itself.
@@ -140,11 +143,16 @@ def expressions(text: str, today: date, *, looking_back: bool = False) -> Iterat
     is_habit = bool(_HABIT.search(text))
     for match in _EXPRESSION.finditer(text):
         lead, start = (match["lead"] or "").lower(), match.start("words")
-        before = _CLAUSE_START.split(text[max(0, start - _LOOK_BACK) : start])[-1]
+        recent = text[max(0, start - _LOOK_BACK) : start]
+        before = _CLAUSE_START.split(recent)[-1]
+        if (match["ago"] or match["ahead"]) and _NUMBER_START.search(recent):
+            continue
         is_titled = (match["day"] or match["step"]) and match["words"].istitle()
         if is_titled and before.strip() and not (lead or looking_back):
             continue  # it is part of a name, as in "USA Today"
-        if match["span"] and match["span"].lower() != "in":
+        if match["ahead"] and lead == "for":
+            start, lead = match.start(), "for another"
+        elif match["span"] and match["span"].lower() != "in":
             lead = "for another"
         elif match["span"] and not (match[0].lower().endswith("time") or _AHEAD.search(before)):
             continue
@@ -157,7 +165,7 @@ def expressions(text: str, today: date, *, looking_back: bool = False) -> Iterat
             with contextlib.suppress(ValueError, KeyError, OverflowError):  # there is no such date
                 if period := _period(match, today, direction):
                     is_relative = not (match["iso"] or match["year"])
-                    yield Expression(*match.span("words"), period, lead, is_relative)
+                    yield Expression(start, match.end("words"), period, lead, is_relative)
 
 
 def with_dates(text: str, today: date, *, only_ends: bool = False) -> str:

@@ -251,7 +251,7 @@ def extraction_answer(asked: str, changes: Change | Sequence[Change]) -> str:
         number = next(
             (n for n, text in sentences.items() if quote in " ".join(text.casefold().split())), 0
         )
-        verdict = {"sentence": number, "reason": change.reason}
+        verdict = {"sentence": number, "quote": change.quote, "reason": change.reason}
         if isinstance(change, Withdraw):
             verdict |= {"verdict": "forget", "id": ids.get(change.memory, change.memory)}
         else:

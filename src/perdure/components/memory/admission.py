@@ -181,9 +181,9 @@ class Judge:
         if old and proposal.action == "withdraw":
             if old.status == "questioned" and self._review:
                 raise _ProposalRefused("duplicate")
-            terms, evidence = _terms(old.wording.text), self._evidence
-            prompted = evidence.untrusted or terms & _terms(evidence.replies)
-            if prompted and not terms & _terms(message.text):  # the user may not have asked
+            terms, evidence = own_terms(old.wording.text), self._evidence
+            prompted = evidence.untrusted or terms & own_terms(evidence.replies)
+            if prompted and not terms & own_terms(message.text):  # the user may not have asked
                 raise _ProposalRefused("not_the_users_words")
             self._retire(old, receipt)
             return old.id
@@ -246,7 +246,7 @@ class Judge:
             match = pattern.search(text.translate(_STRAIGHT_QUOTES))
             if seq not in (0, message.seq):
                 continue
-            if match and len(wanted.encode()) >= MIN_QUOTE_BYTES and _terms(wanted):
+            if match and len(wanted.encode()) >= MIN_QUOTE_BYTES and own_terms(wanted):
                 return message, text[match.start() : match.end()]
         raise _ProposalRefused("not_the_users_words")
 
@@ -271,7 +271,7 @@ class Judge:
         erased = Source(message.seq, message.seq, self._thread.id) in index.erased_origins
         if erased or index.retired_ms.get(duplicate_key(text), 0) > message.at_ms:
             raise _ProposalRefused("outdated")
-        if self._is_hearsay(_terms(text) - _terms(old.wording.text if old else ""), message):
+        if self._is_hearsay(own_terms(text) - own_terms(old.wording.text if old else ""), message):
             raise _ProposalRefused("not_the_users_words")
         return text
 
@@ -280,9 +280,9 @@ class Judge:
 
         Otherwise a true quote, such as "thanks", could carry in what somebody else said.
         """
-        evidence, own = self._evidence, terms & _terms(message.text)
-        foreign = terms - own if evidence.untrusted else (terms - own) & _terms(evidence.replies)
-        echoed = set() if own else terms & _terms(evidence.memories)
+        evidence, own = self._evidence, terms & own_terms(message.text)
+        foreign = terms - own if evidence.untrusted else (terms - own) & own_terms(evidence.replies)
+        echoed = set() if own else terms & own_terms(evidence.memories)
         return 2 * max(len(foreign), len(echoed)) > len(terms)
 
 
@@ -297,5 +297,6 @@ def _whole_words(quote: str) -> re.Pattern[str]:
     return re.compile(pattern, re.IGNORECASE)
 
 
-def _terms(text: str) -> set[str]:
+def own_terms(text: str) -> set[str]:
+    """Return the terms of `text`, except for "user", which nearly every memory has."""
     return significant_terms(text) - {"user"}

@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Struct
 
 from perdure.components.contract.toolkit import clean_json, significant_terms
-from perdure.components.memory.admission import MemoryProposal, MessageText
+from perdure.components.memory.admission import MemoryProposal, MessageText, own_terms
 from perdure.components.memory.events import MemoryKind
 
 MAX_VERDICTS = 500  # more than fit in a reply, so that only a runaway one is cut
@@ -50,20 +50,20 @@ class _Verdict(Struct):
     text: str = ""
     topics: str | list[str] = ""
     reason: str = ""
+    quote: str = ""  # only a scripted extractor gives it, to choose among sentences
 
 
 def sentences_of(messages: Sequence[MessageText]) -> list[Sentence]:
     """Split messages into the sentences to number.
 
     Short sentences share a number, since a small model that is asked about "Remove it." alone
-    picks any memory. A question after a statement gets its own, or the statement is overlooked.
+    picks any memory. A question after a statement starts a new number, since the model would
+    otherwise call the whole a question.
     """
     found = []
     for message in messages:
-        text, run = message.text, ""
-        ends = [match.end() for match in _SENTENCE_END.finditer(text)]
-        for start, end in pairwise((0, *ends, len(text))):
-            sentence = text[start:end]
+        run = ""
+        for sentence in _split(message.text):
             if run.strip() and (len(run) >= RUN_CHARS or (_asks(sentence) and not _asks(run))):
                 found.append(Sentence(message, run.strip()))
                 run = ""
@@ -71,6 +71,11 @@ def sentences_of(messages: Sequence[MessageText]) -> list[Sentence]:
         if run.strip():
             found.append(Sentence(message, run.strip()))
     return found
+
+
+def _split(text: str) -> list[str]:
+    ends = [match.end() for match in _SENTENCE_END.finditer(text)]
+    return [text[start:end] for start, end in pairwise((0, *ends, len(text)))]
 
 
 def _asks(text: str) -> bool:
@@ -132,9 +137,9 @@ def _target(verdict: _Verdict, known: Mapping[str, str]) -> str:
     """
     if verdict.old in known:
         return known[verdict.old]
-    named = significant_terms(verdict.old) - {"user"}
+    named = own_terms(verdict.old) - own_terms(verdict.id)
     for text, id in known.items():
-        if id == verdict.id and named and not named & significant_terms(text):
+        if id == verdict.id and named and not named & own_terms(text):
             return ""
     return verdict.id
 
@@ -143,7 +148,7 @@ def _proposal(verdict: _Verdict, sentences: Sequence[Sentence]) -> MemoryProposa
     is_there = 0 < verdict.sentence <= len(sentences)
     message, sentence = sentences[verdict.sentence - 1] if is_there else (None, "")
     return MemoryProposal(
-        quote=_supporting_words(sentence, verdict.text),
+        quote=_supporting_words(_best_sentence(sentence, verdict), verdict.text),
         action=_ACTIONS.get(verdict.verdict, "add"),
         id=verdict.id,
         kind=_KINDS.get(verdict.verdict),
@@ -154,6 +159,20 @@ def _proposal(verdict: _Verdict, sentences: Sequence[Sentence]) -> MemoryProposa
     )
 
 
+def _best_sentence(run: str, verdict: _Verdict) -> str:
+    """Return the one sentence of a numbered `run` that the verdict rests on.
+
+    If its words do not tell, that is the first with no digit, since a number may be a secret.
+    """
+    hints = [own_terms(hint) for hint in (verdict.quote, verdict.text, verdict.old)]
+
+    def fit(sentence: str) -> tuple[int, ...]:
+        terms, has_digit = own_terms(sentence), any(map(str.isdigit, sentence))
+        return *(len(terms & hint) for hint in hints), bool(terms), not has_digit
+
+    return max(_split(run), key=fit).strip()
+
+
 def _supporting_words(sentence: str, text: str) -> str:
     """Return the clauses of `sentence` that `text` draws on, or all of it if none stands out.
 
@@ -162,7 +181,7 @@ def _supporting_words(sentence: str, text: str) -> str:
     gaps = [*_CLAUSE_END.finditer(sentence)]
     starts, stops = [0, *(gap.end() for gap in gaps)], [*(gap.start() for gap in gaps), None]
     clauses = [significant_terms(sentence[a:b]) for a, b in zip(starts, stops, strict=True)]
-    missing, used = significant_terms(text), []
+    missing, used = own_terms(text), []
     while shared := max((missing & clause for clause in clauses), key=len):
         used.append(next(at for at, clause in enumerate(clauses) if shared <= clause))
         missing -= shared
