@@ -37,6 +37,8 @@ def db(store, _agents):
         ("Quit three years ago.", "Quit in 2023.", None),
         ("Retires two years from today.", "Retires in 2028.", None),
         ("Runs three times a week from now on.", "Runs three times a week from now on.", None),
+        ("Retires a year from now.", "Retires in 2027.", None),
+        ("Takes one pill a day from now.", "Takes one pill a day from now.", None),
         ("Works 4 days from now on.", "Works 4 days from now on.", None),
         ("Retires twenty-two years from now.", "Retires twenty-two years from now.", None),
         ("Quit 1.5 years ago.", "Quit 1.5 years ago.", None),

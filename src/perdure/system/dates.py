@@ -44,7 +44,7 @@ _EXPRESSION = re.compile(
     (?P<words>
         (?P<day>{"|".join(_DAYS).replace(" ", "[ ]")})
       | (?P<ago>{_COUNT})\s(?P<ago_unit>{_UNIT})s?\sago
-      | (?!an?\s)(?P<ahead>{_COUNT})\s(?P<ahead_unit>{_UNIT})s?\sfrom\s(?:now|today)(?!\son)
+      | (?P<ahead>{_COUNT})\s(?P<ahead_unit>{_UNIT})s?\sfrom\s(?:now|today)(?!\son)
       | (?P<span>in|for\sthe\snext|for\sanother)\s(?P<count>{_COUNT})\s(?P<count_unit>{_UNIT})s?
         (?:'?\stime)?
       | (?P<step>last|this|next)\s(?P<named>weekend|week|month|year|{_MONTH}|{_WEEKDAY})
@@ -89,6 +89,10 @@ _PAST = re.compile(
 _TENS = "twenty|thirty|forty|fifty|sixty|seventy|eighty|ninety"
 # After these, a count is only the end of a number, as in "twenty-two", "1.5" or "half a year".
 _NUMBER_START = re.compile(rf"(?:\w[-.,/]|\b(?:half|{_TENS}|hundred(?: and)?)\s)\Z", re.IGNORECASE)
+# After a quantity, "a week" is a rate, as in "twice a week" or "one pill a day".
+_QUANTITY = re.compile(
+    rf"(?:\d|\b(?:{'|'.join(_NUMBERS)}|{_TENS}|an?|once|twice|times))(?:\s\w+)?\s\Z", re.IGNORECASE
+)
 _CLAUSE_START = re.compile(r"[.!?;:\n]")
 _LOOK_BACK = 200  # characters before an expression, in which its tense is looked for
 # The words for "until" in the languages in which a model writes the date itself.
@@ -146,6 +150,8 @@ def expressions(text: str, today: date, *, looking_back: bool = False) -> Iterat
         recent = text[max(0, start - _LOOK_BACK) : start]
         before = _CLAUSE_START.split(recent)[-1]
         if (match["ago"] or match["ahead"]) and _NUMBER_START.search(recent):
+            continue
+        if (match["ahead"] or "").lower() in ("a", "an") and _QUANTITY.search(recent):
             continue
         is_titled = (match["day"] or match["step"]) and match["words"].istitle()
         if is_titled and before.strip() and not (lead or looking_back):
