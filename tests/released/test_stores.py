@@ -19,8 +19,20 @@ from perdure.store.sqlite import schema as sqlite
 ARCHIVES = sorted(stores.FOLDER.glob("*.tar.xz"))
 # A change to a format is a further migration, with a further hash.
 MIGRATIONS = {
-    "sqlite": ["fe6fe95b8fee4277", "fab3d2f1626184b9", "ffdbc78c2f2b1680", "148250c70b2533f3"],
-    "postgres": ["222c2357151c97f5", "85f7ddb9e7c7f7c4", "68a86505efc107cc", "da113af4eb289422"],
+    "sqlite": [
+        "fe6fe95b8fee4277",
+        "fab3d2f1626184b9",
+        "ffdbc78c2f2b1680",
+        "148250c70b2533f3",
+        "f6036892eee18ea7",
+    ],
+    "postgres": [
+        "222c2357151c97f5",
+        "85f7ddb9e7c7f7c4",
+        "68a86505efc107cc",
+        "da113af4eb289422",
+        "885fdb68012e0457",
+    ],
 }
 
 

@@ -35,7 +35,7 @@ def _later(number: int) -> str:
 
 
 # Migration n takes a store from format n - 1 to format n.
-MIGRATIONS: Sequence[Callable[[], str]] = (_first, *(partial(_later, n) for n in (2, 3, 4)))
+MIGRATIONS: Sequence[Callable[[], str]] = (_first, *(partial(_later, n) for n in (2, 3, 4, 5)))
 
 
 def prepare(db: PostgresConnection, address: Address, *, create: bool) -> StoreConfig:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from perdure.errors import StoreError
-from perdure.store.sqlite import format_2, format_3, format_4
+from perdure.store.sqlite import format_2, format_3, format_4, format_5
 from perdure.store.sqlite.connection import SqliteConnection
 
 APPLICATION_ID = 0x50524455  # "PRDU"
@@ -119,6 +119,7 @@ MIGRATIONS: Sequence[Sequence[str]] = (
     format_2.STATEMENTS,
     format_3.STATEMENTS,
     format_4.STATEMENTS,
+    format_5.STATEMENTS,
 )
 
 
