@@ -102,6 +102,8 @@ class Lane:
             world.maybe_pause(process)
         return future
 
+    look_up = submit
+
     def _run(self):
         process, world = self._process, self._world
         operation, future = self._queued.popleft()

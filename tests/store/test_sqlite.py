@@ -14,6 +14,7 @@ from perdure.core import events as ev
 from perdure.store.location import open_store
 from perdure.store.sql.db import CONTENT, Unsynced
 from perdure.store.sqlite import schema
+from perdure.store.sqlite.store import SqliteStore
 from perdure.testing import Call, ScriptedModel
 
 pytestmark = pytest.mark.sqlite
@@ -240,3 +241,31 @@ async def test_every_event_is_synced_although_a_lease_is_not(tmp_path):
     await asyncio.gather(*writes)
     assert syncs[-1]
     await store.close()
+
+
+async def test_finding_a_users_unfinished_threads_does_not_read_the_finished_ones(tmp_path):
+    db = SqliteStore(tmp_path / "db")
+
+    async def instructions():
+        counted = []
+        db._reader._db.set_progress_handler(lambda: counted.append(1), 1)
+        await db.owed(None, 2**62, owner="ada", kind="thread"), await db.owed("a", 5, owner="ada")
+        await db.busy_logs("thread", "ada")
+        return len(counted)
+
+    await db.open_log("thread", "ada", "first", agent="a")
+    few = await instructions()
+    await asyncio.gather(*(db.open_log("thread", "ada", str(n), agent="a") for n in range(300)))
+    assert await instructions() < few + 300  # the reader's own polling may add some
+    await db.close()
+
+
+async def test_a_look_up_queues_behind_a_long_query_and_leaves_the_event_loop_free(tmp_path):
+    db, began, may_end = SqliteStore(tmp_path / "db"), threading.Event(), threading.Event()
+    log = await db.open_log("thread", "ada", "t")
+    long = db._reader.submit(lambda _: (began.set(), may_end.wait(60)))
+    await asyncio.to_thread(began.wait)
+    asyncio.get_running_loop().call_soon(may_end.set)
+    assert await db.get_log(log.id) == log
+    assert await long == (None, True)
+    await db.close()

@@ -131,7 +131,7 @@ class Engine:
         # would be felt. It is not needed either, since the model can see that thread's messages.
         serial = any(endpoint.serial_key for endpoint in self.model_client.models.endpoints())
         found = []
-        for log in await self.store.owed(None, _END_OF_TIME_MS, owner=own.owner):
+        for log in await self.store.owed(None, _END_OF_TIME_MS, owner=own.owner, kind=own.kind):
             session = self.sessions.get(log.id)
             following_up = session is not None and session.following_up
             if log.id == own.id:

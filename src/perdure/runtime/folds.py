@@ -15,7 +15,7 @@ from perdure.core.mount import FOLD_VERSION, Fold, Mount
 from perdure.core.thread import Thread
 from perdure.errors import StoreError
 from perdure.models.encoder import Encoder
-from perdure.store.contract import Store
+from perdure.store.contract import SHORT_READ, Store
 
 CACHED_THREADS = 64
 CACHED_TOKENS = 4_000_000
@@ -42,7 +42,7 @@ class FoldCache:
             head = await store.head(log)
         if fold and fold.thread.head > head:  # the store was restored from a backup
             fold = None
-        while fold is None or not await catch_up(store, log, fold):
+        while fold is None or not await catch_up(store, log, fold, head):
             head = await store.head(log) if fold else head
             fold = await self._start(store, log) if head > SNAPSHOT_EVENTS else Fold(self._mount)
             fold.read_at = head
@@ -96,10 +96,13 @@ async def read_thread(store: Store, log: str) -> Thread:
     return thread
 
 
-async def catch_up(store: Store, log: str, fold: Fold) -> bool:
-    """Apply the new records to a fold. Return False if an erasure has made the fold void."""
-    void = False
-    async for record in store.scan(log, fold.thread.head):
+async def catch_up(store: Store, log: str, fold: Fold, head: int) -> bool:
+    """Apply the new records to a fold. Return False if an erasure has made the fold void.
+
+    The log is known to reach `head`, and may have grown since.
+    """
+    void, after = False, fold.thread.head
+    async for record in store.scan(log, after, first_page=max(SHORT_READ, head - after + 1)):
         void = void or (type(record.event) is ContentErased and record.seq > fold.read_at)
         try:
             if not void:

@@ -239,7 +239,7 @@ class Runner:
         """Make the fold match the log, and drop the work that an erasure has made void."""
         store, log = self._host.store, self.log.id
         if not self._fold_ahead and self._announced_head > self.committed:
-            self._fold_ahead = not await catch_up(store, log, self._fold)
+            self._fold_ahead = not await catch_up(store, log, self._fold, self._announced_head)
         if self._fold_ahead:
             folds, is_first = self._host.spec.folds, self.start_head == math.inf
             fold = await folds.take(store, log, self._lease.head if is_first else None)

@@ -19,6 +19,7 @@ from perdure.system.concurrency import wake
 T = TypeVar("T")
 
 PAGE = 1000  # records read at a time
+SHORT_READ = 16  # a read of no more records than this may be much cheaper
 GONE = "erased"  # the status of a dropped log's tombstone, whether it was erased or deleted
 
 
@@ -201,11 +202,12 @@ class Store(Logs, ABC):
 
     @abstractmethod
     async def owed(
-        self, agent: str | None, by_ms: int, *, owner: str | None = None
+        self, agent: str | None, by_ms: int, *, owner: str | None = None, kind: str | None = None
     ) -> list[LogInfo]:
         """Return the logs whose work is due by `by_ms`, longest overdue first, using an index.
 
-        `agent` and `owner` narrow the list unless they are None. Logs with a parent are left out.
+        `agent`, `owner` and `kind` narrow the list unless they are None. Logs with a parent are
+        left out.
         """
 
     @abstractmethod

@@ -95,9 +95,10 @@ class Extraction:
                 for message in new
             ]
         )
+        budget = self._budget(runtime)
         try:
-            for part_number, part in enumerate(self._parts(new, self._budget(runtime))):
-                judged += await self._extract(runtime, part, part_number)
+            for part_number, part in enumerate(self._parts(new, budget)):
+                judged += await self._extract(runtime, part, part_number, budget)
         except _ExtractionFailed as failure:
             cause = failure.args[0]
         if new and self.settings.meaning.embedder:
@@ -112,7 +113,7 @@ class Extraction:
         await asyncio.gather(*(search(kind, runtime.log.owner, "") for kind in (MEMORY, THREAD)))
 
     async def _extract(
-        self, runtime: Runtime, part: Sequence[MessageText], part_number: int
+        self, runtime: Runtime, part: Sequence[MessageText], part_number: int, budget: int
     ) -> Sequence[tuple[str, str]]:
         """Ask the model about one part, submit its proposals, and return the verdicts."""
         logs, thread = runtime.logs, self.history or runtime.log
@@ -122,13 +123,13 @@ class Extraction:
             return cast(ProposalsJudged, judged.event).verdicts
         if all(index.is_superseded(thread.id, message.seq) for message in part):
             return ()
-        budget = self._budget(runtime)
         known = await self._known_memories(
             runtime, index, part, min(self.settings.budget_tokens, budget // 2)
         )
         context = await self._context(runtime, index, part, budget // 2)
-        redacted = await self._redacted([*context, *part])
-        context, part = redacted[: len(context)], redacted[len(context) :]
+        if context:  # it may mark as a secret what the new messages repeat
+            redacted = await self._redacted([*context, *part])
+            context, part = redacted[: len(context)], redacted[len(context) :]
         log = self.history.id if self.history else ""
         read = (Source(message.seq, message.seq, log) for message in (*context, *part))
         sentences = verdicts.sentences_of(part)
@@ -255,9 +256,7 @@ class Extraction:
             lines.append(prompts.KNOWN)
             # A small model tends to pick the first, so those that the user speaks of come first.
             said = significant_terms(" ".join(sentence.text for sentence in sentences))
-            ordered = sorted(
-                known, key=lambda one: -len(said & significant_terms(one.wording.text))
-            )
+            ordered = sorted(known, key=lambda one: -len(said & one.terms))
             lines += [f"{item.id} {quoted(item.wording.text)}" for item in ordered]
         if context:
             lines.append(prompts.EARLIER)

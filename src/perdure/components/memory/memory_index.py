@@ -24,7 +24,13 @@ from perdure.components.contract import (
     Record,
     Source,
 )
-from perdure.components.contract.toolkit import STORE_MEANING, Meaning, clean, estimate_tokens
+from perdure.components.contract.toolkit import (
+    STORE_MEANING,
+    Meaning,
+    clean,
+    estimate_tokens,
+    significant_terms,
+)
 from perdure.components.memory.events import (
     MEMORY,
     Action,
@@ -86,7 +92,16 @@ class MemoryState(NamedTuple):
 class MemoryRecord:
     """One memory. `origin` is the message that it was drawn from, if any."""
 
-    __slots__ = ("changes", "id", "origin", "proposing_replies", "reason", "stack", "tokens")
+    __slots__ = (
+        "_terms",
+        "changes",
+        "id",
+        "origin",
+        "proposing_replies",
+        "reason",
+        "stack",
+        "tokens",
+    )
 
     def __init__(self, id: str, wording: Wording, origin: Source | None) -> None:
         self.id = id
@@ -96,6 +111,14 @@ class MemoryRecord:
         self.proposing_replies: list[Source] = []  # those that proposed it, or a change to it
         self.reason = ""  # why it replaced another memory
         self.tokens = 0
+        self._terms: tuple[str, set[str]] = ("", set())  # with the text that they are of
+
+    @property
+    def terms(self) -> set[str]:
+        """The significant terms of its text."""
+        if self._terms[0] != (text := self.wording.text):
+            self._terms = (text, significant_terms(text))
+        return self._terms[1]
 
     @property
     def status(self) -> Status:

@@ -129,10 +129,11 @@ def deliver(outcomes: list[OperationResult]) -> None:
         by_loop.setdefault(outcome[0].get_loop(), []).append(outcome)
     for loop, own in by_loop.items():
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-            loop.call_soon_threadsafe(_resolve, own)
+            loop.call_soon_threadsafe(resolve, own)
 
 
-def _resolve(outcomes: list[OperationResult]) -> None:
+def resolve(outcomes: list[OperationResult]) -> None:
+    """Resolve the futures of `outcomes`, on their own event loop."""
     for future, value, error in outcomes:
         if future.cancelled():
             continue

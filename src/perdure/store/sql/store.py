@@ -15,7 +15,7 @@ from perdure.core.log import KeyTaken, LogInfo, Match
 from perdure.core.meaning import STORE_MEANING, Meaning
 from perdure.errors import NotFound, StoreError
 from perdure.store.aggregate import AggregateCache
-from perdure.store.contract import BacklogCount, Derivation, Erasure, Place, Store
+from perdure.store.contract import SHORT_READ, BacklogCount, Derivation, Erasure, Place, Store
 from perdure.store.sql import erasure as erasing
 from perdure.store.sql.db import (
     CONTENT,
@@ -63,7 +63,7 @@ _NAMED = "AND kind = ? AND owner = ? AND name = ?"
 
 
 class SqlStore(Store):
-    """The base of both back ends. Opening one blocks, and no other call blocks the event loop.
+    """The base of both back ends. Opening one blocks, and no other call waits for a lock or a sync.
 
     Args:
         reader: Runs queries.
@@ -113,6 +113,10 @@ class SqlStore(Store):
     def _own_faults(self, db: Db) -> list[str]:
         """Return the faults that only this back end can check for."""
 
+    def _look_up(self, operation: Callable[[Db], T]) -> Awaitable[T]:
+        """Run a query that reads a few rows by an index. A back end may have a cheaper way."""
+        return self._reader.submit(operation)
+
     def _require_no_recent_failure(self, failed_at: float) -> None:
         """Raise if a write has just failed, since a nearly full disk may pass a trial write."""
         if time.monotonic() < failed_at + RECENT_FAILURE_S:
@@ -142,11 +146,13 @@ class SqlStore(Store):
         return await self._writer.submit(Unsynced(create))  # it holds nothing yet
 
     async def find_log(self, kind: str, owner: str, name: str) -> LogInfo | None:
-        found = await self._query(_NAMED, kind, Name(owner), Name(name))
+        found = await self._look_up(
+            lambda db: self._logs(db, _NAMED, kind, Name(owner), Name(name))
+        )
         return found[0] if found else None
 
     async def get_log(self, log: str) -> LogInfo:
-        if not (found := await self._query("AND id = ?", log)):
+        if not (found := await self._look_up(lambda db: self._logs(db, "AND id = ?", log))):
             raise self._gone()
         return found[0]
 
@@ -169,10 +175,11 @@ class SqlStore(Store):
         return await self._having("AND status != 'idle'", kind=kind, owner=owner or None)
 
     async def owed(
-        self, agent: str | None, by_ms: int, *, owner: str | None = None
+        self, agent: str | None, by_ms: int, *, owner: str | None = None, kind: str | None = None
     ) -> list[LogInfo]:
-        clause = "AND due_ms <= ? AND parent = '' ORDER BY due_ms"
-        return await self._having(clause, by_ms, agent=agent or None, owner=owner)
+        # The first test follows from the second, and lets SQLite use the index `logs_unfinished`.
+        clause = "AND due_ms IS NOT NULL AND due_ms <= ? AND parent = '' ORDER BY due_ms"
+        return await self._having(clause, by_ms, agent=agent or None, owner=owner, kind=kind)
 
     async def backlog(self, kind: str, by_ms: int) -> list[BacklogCount]:
         query = (
@@ -217,10 +224,11 @@ class SqlStore(Store):
     async def read(self, log: str, after: int = 0, *, limit: int | None = None) -> list[Record]:
         first = max(0, min(after, LAST_SEQ))
         last = LAST_SEQ if limit is None else max(0, min(after + limit, LAST_SEQ))
-        return await self._reader.submit(lambda db: self._records(db, _READ, log, first, last))
+        run = self._look_up if last - first <= SHORT_READ else self._reader.submit
+        return await run(lambda db: self._records(db, _READ, log, first, last))
 
     async def find(self, log: str, key: str) -> Record | None:
-        found = await self._reader.submit(lambda db: self._records(db, _FIND, log, key))
+        found = await self._look_up(lambda db: self._records(db, _FIND, log, key))
         return found[0] if found else None
 
     async def find_all(self, log: str, types: Sequence[str], after: int = 0) -> list[Record]:
@@ -242,7 +250,7 @@ class SqlStore(Store):
         return await self._index.search(kind, owner, query, log, limit, meaning, cache)
 
     async def head(self, log: str) -> int:
-        return await self._reader.submit(lambda db: int(self._row(db, log, "head")[0]))
+        return await self._look_up(lambda db: int(self._row(db, log, "head")[0]))
 
     def watch(self, log: str, on_head: Callable[[int], None]) -> Callable[[], None]:
         def unwatch() -> None:

@@ -1,4 +1,4 @@
-"""The two threads that own a store's connections, so that no event loop waits for the disk.
+"""The two threads that own a store's connections, so that no event loop waits for a sync or a scan.
 
 The writer commits whatever is queued in one transaction: concurrent threads share a sync, and a
 lone commit waits for nothing. The reader serves queries, and looks out for other processes' writes.
@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from perdure.errors import StoreClosed
 from perdure.store.contract import UncancellableWrite
-from perdure.store.sql.db import OperationResult, Unsynced, deliver
+from perdure.store.sql.db import OperationResult, Unsynced, deliver, resolve
 from perdure.store.sqlite.connection import SqliteConnection
 from perdure.store.sqlite.faults import explain
 from perdure.store.sqlite.schema import execute_when_free
@@ -54,8 +54,7 @@ class _ConnectionThread:
 
         With `uncancellable`, a cancelled caller still waits to learn how it ended.
         """
-        if self._closing:
-            raise StoreClosed(f"The store {self._path} is closed. Open it again.")
+        self._require_open()
         future: asyncio.Future[T] = UncancellableWrite() if uncancellable else asyncio.Future()
         self._jobs.put((operation, future))
         return future
@@ -69,6 +68,10 @@ class _ConnectionThread:
 
     def join(self) -> None:
         self._thread.join()
+
+    def _require_open(self) -> None:
+        if self._closing:
+            raise StoreClosed(f"The store {self._path} is closed. Open it again.")
 
     def _run(self) -> None:
         self._serve()
@@ -160,22 +163,49 @@ class Reader(_ConnectionThread):
 
     def __init__(self, db: SqliteConnection, path: Path, poll: Operation) -> None:
         self._poll = poll
+        self._in_use = threading.Lock()  # held by whichever thread is using the connection
         super().__init__(db, path)
+
+    def look_up(self, operation: Callable[[SqliteConnection], T]) -> asyncio.Future[T]:
+        """Like `submit`, for a query that reads a few rows by an index.
+
+        If the connection is free, the query runs at once in the caller's thread. That takes less
+        time than waking another, and no writer can block it, since the store has a WAL.
+        """
+        if not self._in_use.acquire(blocking=False):
+            return self.submit(operation)
+        try:
+            self._require_open()
+            future: asyncio.Future[T] = asyncio.Future()
+            outcome = self._answer(operation, future)
+        finally:
+            self._in_use.release()
+        # The caller still yields to the event loop, so a run of look-ups cannot starve it.
+        future.get_loop().call_soon(resolve, [outcome])
+        return future
+
+    def _answer(self, operation: Operation, future: asyncio.Future[Any]) -> OperationResult:
+        try:
+            return future, operation(self._db), None
+        except Exception as error:
+            return future, None, explain(error, self._path)
 
     def _serve(self) -> None:
         next_poll = 0.0
         while True:
             if time.monotonic() >= next_poll:
-                with contextlib.suppress(sqlite3.Error):  # a lasting fault fails the next query
+                # A fault that lasts is reported by the next query.
+                with self._in_use, contextlib.suppress(sqlite3.Error):
                     self._poll(self._db)
                 next_poll = time.monotonic() + POLL_S
             try:
                 job = self._jobs.get(timeout=POLL_S)
             except queue.Empty:
                 continue
-            if job is None:
-                return
-            try:
-                deliver([(job[1], job[0](self._db), None)])
-            except Exception as error:
-                deliver([(job[1], None, explain(error, self._path))])
+            with (
+                self._in_use
+            ):  # also to close, since another event loop may be looking something up
+                if job is None:
+                    return
+                outcome = self._answer(*job)
+            deliver([outcome])

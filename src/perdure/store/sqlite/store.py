@@ -198,6 +198,9 @@ class SqliteStore(SqlStore):
             self._reader.close()
             await self._writer.close(first)
 
+    def _look_up(self, operation: Callable[[Db], T]) -> Awaitable[T]:
+        return self._reader.look_up(operation)
+
     def _object(self, digest: str) -> bytes:
         return self._objects.get(digest)
 
