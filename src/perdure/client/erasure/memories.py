@@ -113,6 +113,7 @@ async def _remove_repeats(plan: ErasurePlan, repeats: Repeats, proposals: Sequen
         starts = {log: seq for log, seq in starts.items() if seq < read_from.get(log, seq + 1)}
         if not starts:
             return
+        read_from |= starts  # also for a thread that another erasure has just taken
         removals: dict[Place, Removal] = {}
         for thread in await plan.store.with_children(plan.owner, starts):
             # A child knows only its task, which may repeat the memory, so it is read whole.
