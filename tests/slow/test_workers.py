@@ -9,12 +9,12 @@ import pytest
 from kit.postgres import Cluster, cluster, postgres  # noqa: F401
 from kit.server import HANG, Response, Server, delta, says
 from kit.stores import sql
-from kit.waiting import forever, until
+from kit.waiting import eventually, forever, until
 from kit.web import Client, session, start
 from psycopg_pool import AsyncConnectionPool
 
 import perdure
-from perdure import Agent
+from perdure import Agent, Limits
 from perdure.cluster.worker import Worker
 from perdure.project.automations import runs
 from perdure.server import Identity, tokens
@@ -212,6 +212,27 @@ async def test_a_worker_that_stops_as_it_connects_leaves_nothing_running(rig, mo
     async with Worker([Agent(ScriptedModel([]), store=rig.database.url)], threads=1).running():
         await opening.wait()
     assert asyncio.all_tasks() == before
+
+
+async def test_one_users_hung_threads_do_not_keep_a_worker_from_another_user(rig, monkeypatch):
+    monkeypatch.setattr("perdure.cluster.worker.OVERDUE_MS", 100)
+    hung, answered = [], asyncio.Event()
+
+    async def play(request):
+        if request.messages[-1]["content"] == "hang":
+            hung.append(request)
+            await forever()
+        answered.set()
+        return "ok"
+
+    agent = Agent(ScriptedModel(play), store=rig.database.url, limits=Limits(drain_s=0))
+    for number in range(7):
+        await agent.send("hang", thread=str(number), user="ada")
+    await agent.send("hello", thread="t", user="bob")
+    async with Worker([agent], threads=5).running():
+        await answered.wait()
+        await eventually(lambda: len(hung) >= 5)
+        assert len(hung) == 5
 
 
 def test_a_killed_workers_thread_moves_to_another(rig):

@@ -7,13 +7,15 @@ and its fence decide who runs a thread. So a job may be lost, repeated or cut sh
   and is then started afresh, while threads ride out the fault on the store's own connections.
 - A sweep removes jobs that are under way with no runner behind them, and wakes whatever is owed
   and has no job. It is no job itself, so no dead worker can hold it up.
+- Jobs come in order, so one user's hung threads could hold every slot. A full worker therefore
+  gives the scheduler's reserved slots to other users' logs that have waited long, with no job.
 """
 
 import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, cast
 
 import procrastinate
@@ -24,12 +26,11 @@ from procrastinate.manager import JobManager
 
 from perdure.agent.agent import Agent
 from perdure.agent.hosting import Hosted, open_engine, spec_of, use_store
-from perdure.core.log import LogInfo
 from perdure.errors import ConfigError, NotFound, StoreError
 from perdure.operations.logs import errors_of
 from perdure.project.project import Project
 from perdure.project.serving import background_services, served_agent
-from perdure.runtime.scheduler import FAULT_PAUSE_MS
+from perdure.runtime.scheduler import FAULT_PAUSE_MS, Scheduler
 from perdure.store.location import open_store
 from perdure.store.postgres.connections import SESSION, explain
 from perdure.store.postgres.store import PostgresStore
@@ -40,10 +41,9 @@ FETCH_EVERY_S = 0.25  # polling finds timers, and jobs that another job's lock h
 SWEEP_EVERY_S = 1.0
 STALLED_S = 1.5  # how long a job may be under way with no runner
 RESTART_S = 0.5
+OVERDUE_MS = 10_000  # how long a log waits for a free worker before it may take a reserved slot
 QUIET_S = 30.0  # between two warnings that the queue is out of reach
 QUEUE_LOGGERS = ("procrastinate.utils", "procrastinate.worker", "procrastinate.worker.worker")
-
-RunJob = Callable[[LogInfo], Awaitable[int | None]]  # returns when to try again, if it cannot now
 
 # The jobs under way with no runner, and those of them whose runner is known to have died.
 _JOBS_WITHOUT_RUNNER = """
@@ -100,8 +100,9 @@ class Worker:
             )
         self._url = url
         self._threads = threads
-        self._job_runners: dict[str, RunJob] = {}  # by agent
-        self._quiet_until = 0.0
+        self._schedulers: dict[str, Scheduler] = {}  # by agent
+        self._running_jobs = 0
+        self._quiet_until = self._next_reserve_s = 0.0
         self.store: PostgresStore
         self.fetching = False  # whether it is connected and taking jobs
 
@@ -117,15 +118,15 @@ class Worker:
                 engine = await stack.enter_async_context(open_engine(agent))
                 await engine.resolve_models()
                 store.embedder = store.embedder or engine.spec.mount.embedder
-                self._job_runners[engine.spec.name] = engine.scheduler.run_job
-            await store.work_for([*self._job_runners])
+                self._schedulers[engine.spec.name] = engine.scheduler
+            await store.work_for([*self._schedulers])
             serving: list[contextlib.AsyncExitStack] = []
             stack.push_async_callback(_close_together, serving)
             for served in self._served:
                 serving.append(await self._start_serving(*served))
-            await store.work_for([*self._job_runners])
+            await store.work_for([*self._schedulers])
             query = "SELECT array_agg(queue_of(agent)) FROM unnest(?::text[]) AS agent"
-            (queues,) = await store.call(query, [*self._job_runners])
+            (queues,) = await store.call(query, [*self._schedulers])
             for queue_logger in map(logging.getLogger, QUEUE_LOGGERS):
                 queue_logger.addFilter(self._filter_outage)
                 stack.callback(queue_logger.removeFilter, self._filter_outage)
@@ -149,14 +150,20 @@ class Worker:
             )
             for workflow in kinds:
                 engine = await stack.enter_async_context(open_engine(workflow))
-                self._job_runners[engine.spec.name] = engine.scheduler.run_job
+                self._schedulers[engine.spec.name] = engine.scheduler
         return stack
 
     async def _wake(self, log: str) -> None:
-        with contextlib.suppress(NotFound):  # it was erased meanwhile
-            info = await self.store.get_log(log)
-            if info.due_ms is not None and (again_ms := await self._job_runners[info.agent](info)):
-                await self._set_timer(log, again_ms)
+        self._running_jobs += 1
+        try:
+            with contextlib.suppress(NotFound):  # it was erased meanwhile
+                info = await self.store.get_log(log)
+                if info.due_ms is not None and (
+                    again_ms := await self._schedulers[info.agent].run_job(info)
+                ):
+                    await self._set_timer(log, again_ms)
+        finally:
+            self._running_jobs -= 1
 
     async def _set_timer(self, log: str, not_before_ms: int = 0) -> None:
         await self.store.call("SELECT wake_log(?, ?, ?)", log, now_ms(), not_before_ms)
@@ -239,10 +246,20 @@ class Worker:
                 if stalled := {*idle, *(dead or ())}:
                     await self.store.call(_FAIL_JOBS, ListParam(stalled))
                 for query in (_DROP_OVERTAKEN, "SELECT wake_strays(?::text[], ?)"):
-                    await self.store.call(query, [*self._job_runners], now_ms())
+                    await self.store.call(query, [*self._schedulers], now_ms())
+                if self._running_jobs >= self._threads:
+                    await self._use_reserve()
             except StoreError as error:
                 logger.error("Cannot look for stalled work: %s", error)
             await asyncio.sleep(SWEEP_EVERY_S)
+
+    async def _use_reserve(self) -> None:
+        """Start overdue logs of users who have few running. Their jobs will find nothing to do."""
+        if time.monotonic() >= self._next_reserve_s:
+            self._next_reserve_s = time.monotonic() + OVERDUE_MS / 2000  # a backlog is slow to read
+            for agent, scheduler in self._schedulers.items():
+                overdue = await self.store.owed(agent, now_ms() - OVERDUE_MS)
+                await scheduler.dispatch(overdue, self._threads)
 
 
 async def _close_together(stacks: list[contextlib.AsyncExitStack]) -> None:
