@@ -28,7 +28,7 @@ from perdure.core.refusals import corrected_traits, refused_tool
 from perdure.core.request import Completion, Entry, Failure, ModelInfo, Remedy, ToolCall
 from perdure.core.spending import SPENDING_LIMIT
 from perdure.core.text import parse_json
-from perdure.core.thread import OUTAGES, Thread
+from perdure.core.thread import NO_ANSWER, OUTAGES, Thread
 from perdure.core.turn import Attempts
 from perdure.core.usage import Prices, Usage
 from perdure.core.view import SILENT_CUT
@@ -211,6 +211,9 @@ def _repairs(thread: Thread, mark: ev.ModelCalled, failure: Failure) -> list[Eve
     if optional and _ABOUT_TOOLS.search(failure.detail):
         return [ev.ToolsRefused(mark.model)]
     blamed = failure.cause not in BLAMELESS
+    # An outage ends by itself, so it casts doubt only on a message whose turn has failed before.
+    if not (blamed or any(entry.text == NO_ANSWER["closed"] for entry in thread.view.unproven())):
+        return []
     return stub_leftovers(thread, blamed=blamed, pins=blamed)
 
 
