@@ -150,9 +150,9 @@ class Provider:
             case "reused call id":
                 said.calls = [(*call, "call_0_1") for call in said.calls or [(name, arguments)]]
             case "bad arguments":  # Google's are sent parsed
-                said.calls = [
-                    (name, "{}" if protocol == "google" else random.choice(BAD_ARGUMENTS))
-                ]
+                bad = "{}" if protocol == "google" else random.choice(BAD_ARGUMENTS)
+                # The ledger knows a call by its key, which an exact repeat may rightly share.
+                said.calls = [(name, bad.replace("ud800", f"ud800 {self._world.steps}"))]
             case "unknown tool":
                 said.calls = [(random.choice(("no such tool", "", "x" * 99)), {}), *said.calls]
             case "odd text":

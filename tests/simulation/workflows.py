@@ -130,7 +130,9 @@ class WorkflowWorld(World):
     async def _settle(self, job, id):
         for pending in await job.thread(id, "ada").pending():
             if pending.kind == "signal":
-                await job.signal(id, "go", self.word(), user="ada", signal_id=pending.id)
+                # An earlier wait may take the signal, so a later second gets a new id.
+                once = f"{pending.id}-{int(self.now)}"
+                await job.signal(id, "go", self.word(), user="ada", signal_id=once)
             elif pending.needs_person:
                 await self.people.decide(job.thread(pending.thread, "ada"))
 
