@@ -119,6 +119,10 @@ class Execution:
             future.add_done_callback(partial(self._abandon, number))
         return future
 
+    def next_logged(self) -> wf.StepStarted | None:
+        """Return the step that `ask` must give next, if the history has it already."""
+        return self._history.started.get(self._count + 1)
+
     def sleep(self, seconds: float) -> asyncio.Future[Any]:
         """Add a sleep as the next step. In a replay, it ends when the log says."""
         return self.ask(Command(0, "sleep", seconds=seconds), lambda _: None)

@@ -203,8 +203,8 @@ def _period(match: re.Match[str], today: date, direction: int) -> Period | None:
         return _shifted(today, "day", _DAYS[part["day"]])
     if "iso" in part:
         return _shifted(date.fromisoformat(part["iso"]), part.get("iso_unit", "day"), 0)
-    if name := next((name for name in ("ago", "ahead", "count") if name in part), None):
-        unit, count = part[f"{name}_unit"], _number(part[name]) * (-1 if name == "ago" else 1)
+    if form := next((form for form in ("ago", "ahead", "count") if form in part), None):
+        unit, count = part[f"{form}_unit"], _number(part[form]) * (-1 if form == "ago" else 1)
         return _shifted(today, "day", 7 * count) if unit == "week" else _shifted(today, unit, count)
     name = part.get("named") or part.get("month") or part["weekday"]
     step = _STEPS.get(part.get("step", ""))

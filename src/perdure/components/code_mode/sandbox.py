@@ -55,7 +55,7 @@ class Sandbox:
         self._printed: list[str] = []
         self._printed_chars = 0
         self._calls = 0
-        self._unawaited: set[int] = set()  # the ids of calls that the program has not waited for
+        self._unawaited = 0  # the number of calls that the program has not waited for
         self._settled: dict[int, monty.ExternalSettledResult] = {}  # those it has yet to be given
         self._has_news = asyncio.Event()
 
@@ -75,7 +75,7 @@ class Sandbox:
         lines = ["".join(self._printed).rstrip("\n"), text]
         if self._printed_chars > MAX_PRINTED_CHARS:
             lines.insert(1, f"[Only the first {MAX_PRINTED_CHARS:,} printed characters were kept.]")
-        if count := len(self._unawaited):
+        if count := self._unawaited:
             lines.append(f"[{count:,} of its calls were never awaited, and so were not made.]")
         told = "\n".join(filter(None, lines)) or "The program ended with no value and no output."
         return ToolOutcome(clean(told), error=is_error)
@@ -177,7 +177,7 @@ class Sandbox:
                 "work among several programs."
             )
         self._calls += 1
-        self._unawaited.add(paused.call_id)
+        self._unawaited += 1
         context.call(tool, arguments).add_done_callback(partial(self._settle, paused.call_id))
         return {"future": ...}
 
@@ -190,7 +190,7 @@ class Sandbox:
 
     async def _results(self, pending: set[int]) -> dict[int, "monty.ExternalSettledResult"]:
         """Wait until any of these calls has a result, and return those that do."""
-        self._unawaited.clear()  # every call so far is made now
+        self._unawaited = 0  # every call so far is made now
         while not (ready := [id for id in self._settled if id in pending]):
             self._has_news.clear()
             await self._has_news.wait()

@@ -56,9 +56,7 @@ class ProgramContext:
 
     def __init__(self, history: History, started_ms: int) -> None:
         self.interrupt: Callable[[], None] = lambda: None
-        self._history = history
         self._execution = Execution(history, started_ms, _failure)
-        self._count = 0
 
     @property
     def now_ms(self) -> int:
@@ -67,7 +65,7 @@ class ProgramContext:
 
     def next_logged_tool(self) -> str:
         """Return the tool of the next call if that is in the log already, or an empty name."""
-        logged = self._history.started.get(self._count + 1)
+        logged = self._execution.next_logged()
         return logged.name if logged else ""
 
     def call(self, tool: str, arguments: str) -> asyncio.Future[Any]:
@@ -76,7 +74,6 @@ class ProgramContext:
         The result is its text, and whether that is JSON or None if that is not known. The future
         raises NestedCallFailed for an error.
         """
-        self._count += 1
         command = Command(0, "call", tool, _digest(arguments), shown=lambda: arguments)
         return self._execution.ask(command, lambda value: (value[1:], _FORMS[value[0]]))
 
