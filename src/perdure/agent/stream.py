@@ -10,8 +10,8 @@ from perdure.client.history import ToolCalled
 from perdure.components.plan import PlanItem, PlanUpdated
 from perdure.core import events as ev
 from perdure.core import exact_json
-from perdure.core.component import PartialAnswerReader
 from perdure.core.events import OutputRejected
+from perdure.core.output import PartialAnswerReader
 from perdure.core.provider_tools import ProviderCall
 from perdure.core.request import ToolCall
 from perdure.core.tool import Progress

@@ -7,10 +7,11 @@ from typing import Any, Protocol
 
 import msgspec
 
-from perdure.core.component import Component, OutputStrategy, Scope, Tool, TurnDriver
+from perdure.core.component import Component, Scope, Tool
 from perdure.core.error_boundary import Guarded, is_built_in
 from perdure.core.event import Record, Unknown
 from perdure.core.interceptor import Interceptor, Stage
+from perdure.core.output import OutputStrategy, TurnDriver
 from perdure.core.thread import Thread
 from perdure.core.tool import Condition
 from perdure.errors import ConfigError, StoreError

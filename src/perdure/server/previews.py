@@ -1,8 +1,8 @@
 """The valid part of a typed answer, for a client that is not shown the answer's live text."""
 
 from perdure.core import events as ev
-from perdure.core.component import PartialAnswer, PartialAnswerReader
 from perdure.core.log import LogInfo
+from perdure.core.output import PartialAnswer, PartialAnswerReader
 from perdure.runtime.engine import Engine
 from perdure.runtime.subscription import LiveText
 from perdure.visibility.viewer import Viewer

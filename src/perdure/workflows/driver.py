@@ -7,11 +7,12 @@ from typing import Any, cast
 
 from perdure.components.contract import OutcomeUnknown
 from perdure.core import workflow
-from perdure.core.component import Effect, Moment, Runtime, TurnDriver, Work
+from perdure.core.component import Effect, Moment, Runtime, Work
 from perdure.core.event import Event, Record
 from perdure.core.events import MessageReceived
 from perdure.core.events import workflows as wf
 from perdure.core.machine import Plan
+from perdure.core.output import TurnDriver
 from perdure.core.thread import Thread
 from perdure.runtime.execution import Execution
 from perdure.store.contract import GONE, Store

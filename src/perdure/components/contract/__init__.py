@@ -32,12 +32,9 @@ from perdure.core.component import (
     Backoff,
     Component,
     Effect,
-    ExpectedOutput,
     Moment,
     NoReply,
     OutOfBudget,
-    OutputStrategy,
-    PartialAnswer,
     Runtime,
     Tool,
     ToolRequest,
@@ -49,6 +46,7 @@ from perdure.core.interceptor import CheckedCall, Interceptor, Stage, reason_of
 from perdure.core.log import PROJECT, THREAD, KeyTaken, LogInfo, Logs, Match, SourceErased
 from perdure.core.machine import fail
 from perdure.core.model_settings import ModelSettings
+from perdure.core.output import ExpectedOutput, OutputStrategy, PartialAnswer
 from perdure.core.provider_tools import ProviderTool
 from perdure.core.request import Entry, File, ModelInfo, Prompt, ToolCall, ToolSpec
 from perdure.core.spending import Allowance
