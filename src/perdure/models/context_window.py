@@ -9,6 +9,7 @@ from urllib.parse import quote
 from perdure.errors import ConfigError
 from perdure.models.endpoint import HttpEndpoint
 from perdure.models.failures import tls_failure
+from perdure.models.pool import read_bounded
 
 TIMEOUT_S = 10
 LOAD_TIMEOUT_S = 600
@@ -41,11 +42,9 @@ def reported_window(prefix: str, name: str, endpoint: HttpEndpoint) -> int | Non
                     timeout=aiohttp.ClientTimeout(timeout_s, connect=TIMEOUT_S),
                     raise_for_status=True,
                 ) as response:
-                    data = bytearray()
-                    async for chunk in response.content.iter_any():
-                        data += chunk
-                        if len(data) > MAX_REPORT_BYTES:
-                            raise ValueError("the report is too long")
+                    data = await read_bounded(response, MAX_REPORT_BYTES)
+                    if len(data) > MAX_REPORT_BYTES:
+                        raise ValueError("the report is too long")
                     return json.loads(data) if data.strip() else None
 
             return await _ASK.get(prefix, _listed)(fetch, endpoint.base_url, name)

@@ -19,7 +19,7 @@ from perdure.models.bounds import Timeouts
 from perdure.models.encoders import encoder
 from perdure.models.endpoint import HttpEndpoint, checked_headers
 from perdure.models.model import split_label
-from perdure.models.pool import Pool
+from perdure.models.pool import Pool, read_bounded
 from perdure.models.providers import provider_for
 from perdure.redaction import mask, mask_detected
 from perdure.system.concurrency import in_thread
@@ -190,17 +190,16 @@ class _Server:
         return [each["embedding"] for each in in_order]
 
     async def _post(self, pool: Pool, body: dict[str, Any]) -> bytes:
-        endpoint, reply = self._endpoint, bytearray()
+        endpoint = self._endpoint
         headers = endpoint.headers() | {"accept": "application/json"}
         async with pool.session.post(
             self.url, json=body, headers=headers, proxy=endpoint.proxy, allow_redirects=False
         ) as response:
-            while len(reply) <= MAX_REPLY_BYTES and (chunk := await response.content.readany()):
-                reply += chunk
+            reply = await read_bounded(response, MAX_REPLY_BYTES)
         if response.status != 200:
             said = mask(reply[:10_000].decode(errors="replace"), endpoint.secrets())
             raise EmbeddingFailed(f"It answered HTTP {response.status}: {clip(said, 300)!r}")
-        return bytes(reply)
+        return reply
 
 
 def _checked(given: object, count: int) -> list[list[float]]:

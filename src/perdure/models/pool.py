@@ -1,10 +1,10 @@
-"""The HTTP connection pool, which is shared on one event loop and closed by its last user."""
+"""The HTTP connection pool, which is shared on one event loop, and reading a bounded response."""
 
 import asyncio
 from typing import TYPE_CHECKING, ClassVar
 
 if TYPE_CHECKING:
-    from aiohttp import ClientSession
+    from aiohttp import ClientResponse, ClientSession
 
 
 class Pool:
@@ -39,3 +39,11 @@ class Pool:
                 connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar()
             )
         return self._session
+
+
+async def read_bounded(response: "ClientResponse", max_bytes: int) -> bytes:
+    """Return a response's body, or stop at the first chunk that takes it past `max_bytes`."""
+    data = bytearray()
+    while len(data) <= max_bytes and (chunk := await response.content.readany()):
+        data += chunk
+    return bytes(data)

@@ -19,6 +19,7 @@ from joserfc.jwk import KeySet
 from joserfc.jws import JWSRegistry
 
 from perdure.core.text import one_line, parse_json
+from perdure.models.pool import read_bounded
 from perdure.models.proxy import proxy_for
 from perdure.server.sign_on import SignOn, is_secure, lacks_claims
 
@@ -157,9 +158,7 @@ async def _fetch(
             proxy=proxy_for(url),
             timeout=aiohttp.ClientTimeout(TIMEOUT_S),
         ) as response:
-            data = b""
-            while len(data) <= MAX_BYTES and (chunk := await response.content.readany()):
-                data += chunk
+            data = await read_bounded(response, MAX_BYTES)
         answer = parse_json(data[:MAX_BYTES].decode())
     except (aiohttp.ClientError, OSError, ValueError) as error:
         raise ProviderUnavailable(f"{url} gave no JSON ({type(error).__name__}).") from None
