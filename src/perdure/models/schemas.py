@@ -215,6 +215,22 @@ def references(schema: Any) -> set[str]:
     return found
 
 
+def validator(schema: Any, *, strict: bool) -> Any:
+    """Return jsonschema's validator for the schema's draft. It never fetches a remote `$ref`.
+
+    With `strict`, a broken schema raises SchemaError, and values must also meet their `format`.
+    """
+    from jsonschema import Draft202012Validator, validators
+    from referencing import Registry
+
+    draft = validators.validator_for(schema, Draft202012Validator)
+    if strict:
+        draft.check_schema(schema)
+    formats = draft.FORMAT_CHECKER if strict else None
+    # The empty registry is what keeps jsonschema off the network.
+    return draft(schema, registry=Registry(), format_checker=formats)
+
+
 def rewrite(encoded: str, dialect: Dialect) -> Schema | None:
     """Return the schema in a form that the provider can enforce, or None if there is none."""
     rewritten: Schema | None = json.loads(_rewritten_json(encoded, dialect))

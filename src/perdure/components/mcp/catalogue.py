@@ -13,6 +13,7 @@ from perdure.components.contract.toolkit import (
     clip,
     long_numbers,
     map_long_numbers,
+    schemas,
 )
 
 MAX_NAME_CHARS = 64
@@ -40,9 +41,7 @@ def argument_error(parameters: str, arguments: dict[str, Any]) -> str | None:
 
     This blocks, and raises RecursionError if either is nested too deeply.
     """
-    from jsonschema import Draft202012Validator, validators
     from jsonschema.exceptions import best_match
-    from referencing import Registry
 
     schema = json.loads(parameters)
     try:
@@ -50,9 +49,7 @@ def argument_error(parameters: str, arguments: dict[str, Any]) -> str | None:
     except (ValueError, TypeError, AttributeError) as invalid:
         return str(invalid)
     try:
-        validator_class = validators.validator_for(schema, Draft202012Validator)
-        # The empty registry stops jsonschema from fetching a remote $ref.
-        error = best_match(validator_class(schema, registry=Registry()).iter_errors(arguments))
+        error = best_match(schemas.validator(schema, strict=False).iter_errors(arguments))
     except RecursionError:
         raise
     except Exception:  # the schema is broken or has a remote $ref, so the server must check

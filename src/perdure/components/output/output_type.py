@@ -124,16 +124,7 @@ def _only_lacks(error: Any) -> bool:
 
 @lru_cache(64)
 def _schema_validator(encoded: str) -> Any:
-    from jsonschema import Draft202012Validator, validators
-    from referencing import Registry
-
-    schema = json.loads(encoded)
-    validator_class = validators.validator_for(schema, Draft202012Validator)
-    validator_class.check_schema(schema)
-    # The empty registry stops jsonschema from fetching a remote $ref.
-    return validator_class(
-        schema, registry=Registry(), format_checker=validator_class.FORMAT_CHECKER
-    )
+    return schemas.validator(json.loads(encoded), strict=True)
 
 
 def _to_contract(schema: Any) -> Contract:
