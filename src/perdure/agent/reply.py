@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import Any, Generic, Literal, cast
 
 from typing_extensions import TypeVar
 
+from perdure.client.history import as_datetime
 from perdure.client.pending import Pending, pending_items
 from perdure.components.contract import ReplyAnnotator
 from perdure.core import events as ev
@@ -100,7 +100,7 @@ async def reply_for(
         )
     if isinstance(outcome, Delay):
         delayed = outcome.event
-        retry_at = datetime.fromtimestamp(delayed.due_ms / 1000, UTC)
+        retry_at = as_datetime(delayed.due_ms)
         raise TurnFailed(f"{delayed.detail} {OUTAGE_ADVICE}", delayed.cause, log.name, retry_at)
     event = cast(ev.TurnEnded | ev.TurnFailed, outcome.event)
     if isinstance(event, ev.TurnFailed):
