@@ -18,6 +18,7 @@ from kit.server import Server
 from kit.speed import freeze_collected, keep_files_in_memory
 from kit.stores import exists
 
+import perdure
 from perdure import Agent, Limits, Model
 from perdure.runtime import blocking
 from perdure.testing import ScriptedModel
@@ -139,6 +140,13 @@ def make(store, _agents):
         return _agents[-1]
 
     return make
+
+
+@pytest.fixture
+def db(store, _agents):
+    """The test's store, as `perdure.open` gives it."""
+    with perdure.open(store) as opened:
+        yield opened
 
 
 @pytest.fixture

@@ -19,12 +19,6 @@ REPORT = f"# Sales\n\nThe zqnorth region sold 471109 [r1].\n\n{TABLE}\n\nStock i
 
 
 @pytest.fixture
-def db(store, _agents):
-    with perdure.open(store) as opened:
-        yield opened
-
-
-@pytest.fixture
 def say(make):
     """Send a message as ada, to which the model gives these replies."""
 

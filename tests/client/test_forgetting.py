@@ -46,12 +46,6 @@ def agent(make, model):
     return make(model, tools=[big], components=[Memory()])
 
 
-@pytest.fixture
-def db(store, _agents):
-    with perdure.open(store) as opened:
-        yield opened
-
-
 def spread(agent, db, user="ada"):
     """Put what `user` is known by into blocks, notes, tool results, summaries and the index."""
     agent.run_sync("hello", thread="other", user=user)

@@ -43,12 +43,6 @@ def old(old_folder, tmp_path):
         yield opened
 
 
-@pytest.fixture
-def db(store, _agents):
-    with perdure.open(store) as opened:
-        yield opened
-
-
 def exported(db, kind="full"):
     if kind == "released":
         return [json.loads(line) for line in lzma.open(RELEASED)]

@@ -20,12 +20,6 @@ from perdure.core import events as ev
 from perdure.testing import Call, Fail, ScriptedModel
 
 
-@pytest.fixture
-def db(store, _agents):
-    with perdure.open(store) as opened:
-        yield opened
-
-
 def row(role, content, **fields):
     return {"thread": "t", "role": role, "content": content} | fields
 

@@ -19,12 +19,6 @@ from perdure.testing import Call, ScriptedModel
 
 
 @pytest.fixture
-def db(store, _agents):
-    with perdure.open(store) as opened:
-        yield opened
-
-
-@pytest.fixture
 def model():
     return ScriptedModel(obedient)
 

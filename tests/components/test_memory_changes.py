@@ -23,12 +23,6 @@ from perdure.testing import Call, Fail, Remember, ScriptedModel, Withdraw
 
 
 @pytest.fixture
-def db(store, _agents):
-    with perdure.open(store) as opened:
-        yield opened
-
-
-@pytest.fixture
 def model():
     return ScriptedModel(lambda _: "ok", side=extractor)
 

@@ -14,12 +14,6 @@ from perdure.testing import Fail, ScriptedModel
 
 
 @pytest.fixture
-def db(store, _agents):
-    with perdure.open(store) as opened:
-        yield opened
-
-
-@pytest.fixture
 def model():
     return ScriptedModel(obedient, side=extractor)
 

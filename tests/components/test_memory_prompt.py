@@ -4,18 +4,11 @@ import pytest
 from kit.memories import extractor
 from kit.stores import traces
 
-import perdure
 from perdure.components import Memory
 from perdure.testing import ScriptedModel
 
 PROMPT = "Before. {memories} After. {other}"
 EMPTY = "Before.  After. {other}"
-
-
-@pytest.fixture
-def db(store, _agents):
-    with perdure.open(store) as opened:
-        yield opened
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import json
 import pytest
 from kit.documents import obedient, use
 
-import perdure
 from perdure.components import Memory
 from perdure.components.memory import repeats
 from perdure.testing import Call, ScriptedModel
@@ -13,12 +12,6 @@ from perdure.testing import Call, ScriptedModel
 SAID = "Remember that my employer is Zürich Acme Works"
 FACT = "The user is employed by Zürich Acme Works."
 REPEAT = "You are employed by Zürich Acme Works, I recall."
-
-
-@pytest.fixture
-def db(store, _agents):
-    with perdure.open(store) as opened:
-        yield opened
 
 
 def reply(request):

@@ -5,7 +5,6 @@ from datetime import UTC, date, datetime
 import pytest
 from kit.memories import texts
 
-import perdure
 from perdure import InputError, TurnContext
 from perdure.components import Memory
 from perdure.system import dates
@@ -18,12 +17,6 @@ THURSDAY = date(2026, 12, 31)
 def at(text):
     """Set Perdure's clock to a time in UTC."""
     return skip_time(datetime.fromisoformat(text).replace(tzinfo=UTC).timestamp() - now_ms() / 1000)
-
-
-@pytest.fixture
-def db(store, _agents):
-    with perdure.open(store) as opened:
-        yield opened
 
 
 @pytest.mark.parametrize(

@@ -20,12 +20,6 @@ TOTALS = "SELECT city, sum(n) AS total FROM sales GROUP BY city ORDER BY city"
 
 
 @pytest.fixture
-def db(store, _agents):
-    with perdure.open(store) as opened:
-        yield opened
-
-
-@pytest.fixture
 def sales(tmp_path):
     (path := tmp_path / "sales.csv").write_text("city,n\nOslo,3\n<b>Rome</b>,4\n")
     return path
