@@ -12,7 +12,7 @@ from kit.memories import extractor
 import perdure
 from perdure import InputError
 from perdure.cli import main, transfer
-from perdure.client.transfer import chat_apps, mem0, sources
+from perdure.client.transfer import chat_apps, langchain, mem0, sources
 from perdure.testing import ScriptedModel
 
 MAY = datetime(2024, 5, 8, 13, 56, 0, 500_000, UTC)
@@ -143,6 +143,33 @@ def test_langchain_messages_are_imported_with_their_calls(db):
     rows = [*db.export_messages()]
     assert [row["role"] for row in rows] == ["user", "assistant", "tool"]
     assert json.loads(rows[1]["tool_calls"][0]["function"]["arguments"]) == call["args"]
+
+
+def test_langchain_blocks_and_chunks_are_read_and_what_is_lost_is_counted(db):
+    call, text = {"id": "k", "name": "find", "args": {"n": 1}}, {"type": "text", "text": "Looking."}
+    use = {"type": "tool_use", "id": "k", "name": "find", "input": {"n": 1}}
+    lost = [{"type": kind} for kind in ("thinking", "reasoning", "server_tool_call")]
+    media = [
+        {"type": "image", "url": "https://example.com/a.png"},
+        {"type": "file", "base64": "aGk=", "mime_type": "text/plain"},
+    ]
+    found = [{"type": "document", "text": "A1", "score": 1}]
+    result = {"type": "ToolMessageChunk", "content": found, "tool_call_id": "k"}
+    replies = [
+        {"type": "ai", "content": [*lost, text, use], "tool_calls": [call]},
+        {"type": "AIMessageChunk", "content": [text, call | {"type": "tool_call"}]},
+        {"type": "ai", "content": [text, use], "tool_calls": []},
+        {"type": "ai", "content": "Looking.", "invalid_tool_calls": [call | {"args": '{"n":1}'}]},
+    ]
+    rows = [{"type": "HumanMessageChunk", "content": media}]
+    rows += [row for reply in replies for row in (reply, result)]
+    done = db.import_messages([row | {"thread": "t"} for row in rows])
+    assert done.left_out == {langchain.REASONING: 2, langchain.OTHER_BLOCKS: 1}
+    asked, *rest = db.history("t")
+    assert (asked.text, asked.attachments) == ("[Image: https://example.com/a.png]", ("file.txt",))
+    said = [(m.text, [(c.id, c.tool, c.arguments) for c in m.calls]) for m in rest[::2]]
+    assert said == [("Looking.", [("k", "find", {"n": 1})])] * 4
+    assert [json.loads(m.text) for m in rest[1::2]] == [found] * 4
 
 
 @pytest.mark.parametrize(

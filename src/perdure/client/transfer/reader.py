@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Self
 
-from perdure.client.transfer import chat_apps, mem0
+from perdure.client.transfer import chat_apps, langchain, mem0
 from perdure.client.transfer.archive import Archive, Derivation, EventHeader, EventRow, converted
 from perdure.client.transfer.links import Links, links_of
 from perdure.client.transfer.log_ids import infer_derivations
@@ -19,8 +19,6 @@ from perdure.threads.inputs import checked_id
 
 GRAPH_RELATIONS = "relations of Mem0's graph"
 MAX_REASONS = 20  # so that a file with many unknown types gets a short report
-
-_LANGCHAIN_ROLES = {"human": "user", "ai": "assistant", "system": "system", "tool": "tool"}
 
 
 @dataclass(slots=True)
@@ -152,8 +150,8 @@ class Input:
                 self.left_out[GRAPH_RELATIONS] += len(relations)
         elif "role" in row or "type" not in row:
             yield row
-        elif role := _LANGCHAIN_ROLES.get(str(row["type"])):
-            yield _from_langchain(row, role)
+        elif str(row["type"]) in langchain.ROLES:
+            yield langchain.chat_row(row, self.left_out)
         elif self._add_record(line, row):
             self._has_records = True
         else:
@@ -191,17 +189,6 @@ class Input:
         else:
             return False
         return True
-
-
-def _from_langchain(row: Json, role: str) -> Json:
-    """Return a LangChain message, whose fields may be under "data", in Chat Completions form."""
-    fields = {**row, **row["data"]} if isinstance(row.get("data"), Mapping) else {**row}
-    if isinstance(calls := fields.get("tool_calls"), list):
-        fields["tool_calls"] = [
-            {"arguments": call.get("args"), **call} if isinstance(call, Mapping) else call
-            for call in calls
-        ]
-    return fields | {"role": role, "error": fields.get("status") == "error"}
 
 
 def report(left_out: Mapping[str, int]) -> str:
