@@ -14,7 +14,8 @@ from perdure.cli.options import (
     user_option,
     with_thread,
 )
-from perdure.cli.output import command_line, note, one_line, print_list, print_result
+from perdure.cli.output import note, one_line, print_list, print_result
+from perdure.cli.waiting import how_to_continue, other_waits
 from perdure.client.store import AsyncStore
 from perdure.client.thread import StoredThread
 from perdure.core import exact_json
@@ -22,6 +23,9 @@ from perdure.core.text import parse_json
 from perdure.errors import NotFound
 from perdure.models.model import Model
 from perdure.runtime.folds import read_thread
+from perdure.threads.inputs import checked_user
+
+MAX_OTHER_WAITS = 10  # that `pending` names
 
 
 def _decision(command: Callable[..., None]) -> click.Command:
@@ -84,7 +88,16 @@ def pending(everyone: bool, store: str | None, user: str | None, as_json: bool) 
         for p in found
     ]
     header = ("USER", "THREAD", "ID", "KIND", "CALL")
-    print_list(found, header, rows, as_json, "Nothing is waiting.")
+    print_list(found, header, rows, as_json, "Nothing is waiting for a person.")
+    if not as_json:
+        others = read_rows(
+            store, lambda s: other_waits(s, None if everyone else checked_user(user))
+        )
+        for item in others[:MAX_OTHER_WAITS]:
+            whose = f" of user {item.user}" if everyone else ""
+            note(one_line(f"{item.thread}{whose}: {item.describe()}", 1000))
+        if len(others) > MAX_OTHER_WAITS:
+            note(f"{len(others) - MAX_OTHER_WAITS:,} more wait for a signal, a result or a time.")
 
 
 @click.command()
@@ -150,7 +163,11 @@ async def _last_message_id(thread: StoredThread) -> str:
 
 
 def _decide(act: Callable[[StoredThread], Awaitable[None]], **where: Any) -> None:
+    async def decide(thread: StoredThread) -> str:
+        async with thread._open_log(or_run=True) as (store, log):
+            advice = await how_to_continue(store, log, where["user"])
+        await act(thread)
+        return advice
+
     with input_errors_as_failures():
-        with_thread(act, **where)
-    resume = command_line("resume", where["thread"], where["user"])
-    note(f"Recorded. `{resume}` continues the turn.")
+        note(f"Recorded. {with_thread(decide, **where)}")

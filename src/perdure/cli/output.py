@@ -26,9 +26,18 @@ def one_line(text: str, width: int = 100) -> str:
     return printable(texts.one_line(text, width))
 
 
-def command_line(command: str, thread: str, user: str | None) -> str:
-    """Return a `perdure` command for a thread, quoted so that it can be pasted into a shell."""
-    return shlex.join(["perdure", command, thread, *(["--user", user] if user else [])])
+def given_option(name: str) -> str | None:
+    """Return the value that the running command was given for an option."""
+    context = click.get_current_context(silent=True)
+    return context.params.get(name) if context else None
+
+
+def command_line(command: str, thread: str, user: str | None, *more: str) -> str:
+    """Return a `perdure` command for a thread in this store, quoted for pasting into a shell."""
+    words = ["perdure", *command.split(), thread, *more, *(["--user", user] if user else [])]
+    if store := given_option("store"):
+        words += ["--store", "URL" if "://" in store else store]  # a URL may hold a password
+    return shlex.join(words)
 
 
 def note(text: str) -> None:

@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import Iterator
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -12,16 +13,19 @@ from msgspec.structs import asdict
 from perdure.agent.agent import Agent
 from perdure.agent.hosting import finish_before_exit, open_engine, spec_of
 from perdure.agent.reply import Reply
-from perdure.cli.options import agent_options, json_option, opened_store, user_option
+from perdure.cli.options import agent_options, json_option, opened_store, user_option, with_store
 from perdure.cli.output import command_line, note, print_json, printable, report
 from perdure.cli.signals import run_command
 from perdure.cli.turn_output import show, show_citations, show_pending
+from perdure.cli.waiting import resume_run_command, resume_turn_command
+from perdure.client.history import find_thread_or_run
 from perdure.core import exact_json
+from perdure.core.log import WORKFLOW
 from perdure.errors import NotFound, PerdureError, TurnFailed
 from perdure.store.contract import Store
 from perdure.store.location import Location
 from perdure.system.clock import now_ms
-from perdure.threads.inputs import checked_text, new_thread_id
+from perdure.threads.inputs import checked_id, checked_text, checked_user, new_thread_id
 
 WAITING = 3  # the exit status of a turn that waits for a person
 
@@ -74,8 +78,35 @@ def run(
     run_command(answer())
 
 
+async def _refuse_run(store: Store, id: str, user: str | None) -> None:
+    """Raise an error with the right command, if `id` is that of a workflow's run."""
+    with contextlib.suppress(NotFound):
+        if (await find_thread_or_run(store, checked_user(user), id)).kind == WORKFLOW:
+            raise PerdureError(
+                f"{id!r} is a workflow's run, and not a thread. "
+                f"`{resume_run_command(id, user)}` continues it."
+            )
+
+
+def _explain_runs(command: Callable[..., None]) -> Callable[..., None]:
+    """Keep `resume` from asking for an agent when it was given a workflow's run."""
+
+    @functools.wraps(command)
+    def explained(**options: Any) -> None:
+        try:
+            command(**options)
+        except click.UsageError:
+            if id := options["thread"]:
+                with contextlib.suppress(NotFound):  # there is no store
+                    with_store(options["store"], lambda s: _refuse_run(s, id, options["user"]))
+            raise
+
+    return explained
+
+
 @click.command()
 @click.argument("thread", required=False)
+@_explain_runs
 @agent_options
 @user_option
 @json_option
@@ -92,6 +123,11 @@ def resume(
             with _resumable(name, owner):
                 reply = await agent.resume(name, user=owner)
             _print_reply(reply, out, as_json, owner)
+
+    async def finish_named(name: str) -> None:
+        async with open_engine(agent) as engine:
+            await _refuse_run(engine.store, checked_id(name, "thread"), user)
+            await finish(name, user)
 
     async def finish_all() -> int:
         async with open_engine(agent) as engine:
@@ -121,7 +157,7 @@ def resume(
             raise NotFound(f"There is no thread {thread!r}, nor any store{where}. Check --store.")
         note("No work is pending.")
     elif thread is not None:
-        run_command(finish(thread, user))
+        run_command(finish_named(thread))
     else:
         raise click.exceptions.Exit(run_command(finish_all()))
 
@@ -174,7 +210,8 @@ def _print_reply(reply: Reply[Any], out: TextIO | None, as_json: bool, user: str
         show_pending(reply)
         decided = [pending for pending in reply.pending if pending.needs_person]
         if not decided:
-            note("The turn goes on where the agent is served, or at `perdure resume`.")
+            command = resume_turn_command(reply.thread, user)
+            note(f"The turn goes on where the agent is served, or at `{command}`.")
             raise click.exceptions.Exit(WAITING)
         asks = decided[0].kind in ("question", "review")
         verbs = ("answer" if asks else "approve", "deny")

@@ -21,9 +21,14 @@ from perdure.cli.options import (
 )
 from perdure.cli.output import local_time, note, one_line, print_list, print_result
 from perdure.cli.signals import run_command, stop_on_signal
+from perdure.cli.waiting import resume_run_command
+from perdure.client.pending import Pending, pending_items
 from perdure.client.store import AsyncStore
 from perdure.core.text import parse_json
 from perdure.store.location import load_environment, locate, project_root
+from perdure.threads import answers
+from perdure.threads.inputs import checked_id, checked_user
+from perdure.threads.signals import find_run
 from perdure.workflows.runs import WorkflowRun
 from perdure.workflows.workflow import Workflow
 
@@ -118,11 +123,22 @@ def signal(
     id: str, name: str, data: Any, signal_id: str | None, store: str | None, user: str | None
 ) -> None:
     """Send a signal to a workflow's run. It is kept until the run waits for it."""
+
+    async def send(db: AsyncStore) -> tuple[Pending, ...]:
+        log = await find_run(db._store, checked_user(user), checked_id(id, "id"))
+        awaited = pending_items(await answers.pending(db._store, log), log)
+        await db.signal(id, name, data, user=user, signal_id=signal_id)
+        return awaited
+
     with input_errors_as_failures():
-        with_client(store, lambda db: db.signal(id, name, data, user=user, signal_id=signal_id))
-    note(
-        "Recorded. The run goes on where its workflow is served, or at `perdure workflows resume`."
-    )
+        awaited = with_client(store, send)
+    if awaited and not any((p.kind, p.thread, p.tool) == ("signal", id, name) for p in awaited):
+        note(f"Recorded, but the run is not waiting for {name!r}. It is kept for later.")
+        for item in awaited:
+            note(one_line(f"{item.thread}: {item.describe()}", 1000))
+    else:
+        resume = resume_run_command(id, user)
+        note(f"Recorded. The run goes on where its workflow is served, or at `{resume}`.")
 
 
 @click.command()

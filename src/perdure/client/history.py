@@ -26,6 +26,8 @@ from perdure.visibility.viewer import scan_shown, superseded_in
 
 NO_ID = "\t"  # begins the id of a message that came with none. No caller's id can hold a tab
 
+REMEMBER_AGENT = "perdure:remember"  # owns the logs in which `remember` does its work
+
 _BAD_START = "That cursor is not from this thread. Pass the last page's `next`."
 _Edits = dict[tuple[int, int], dict[str, Any]]  # arguments, by a reply's position and an index
 
@@ -90,7 +92,7 @@ async def find_thread(store: Store, user: str, thread: str) -> LogInfo:
     if log is None or not log.head:
         raise NotFound(
             f"User {user!r} has no thread {thread!r} in {store.location}. `perdure threads` lists "
-            "those there are."
+            "those there are. For another user's, give --user, or user= in Python."
         )
     return log
 

@@ -141,6 +141,7 @@ class UserErasure(UserScope):
         log = await self._store.find_log(THREAD, owner, checked_id(thread, "thread"))
         if log is None:
             raise NotFound(
-                f"User {owner!r} has no thread {thread!r}. `perdure threads` lists them."
+                f"User {owner!r} has no thread {thread!r}. `perdure threads` lists them. "
+                "For another user's, give --user, or user= in Python."
             )
         return log.id
