@@ -2,6 +2,8 @@
 
 import json
 from datetime import UTC, datetime
+from functools import partial
+from urllib.parse import quote
 
 import pytest
 from kit.memories import extractor
@@ -10,7 +12,7 @@ from kit.stores import traces
 import perdure
 from perdure import InputError, PerdureError
 from perdure.components import Hooks, Memory
-from perdure.testing import Fail, Remember, ScriptedModel
+from perdure.testing import Fail, Remember, ScriptedModel, Withdraw
 
 
 @pytest.fixture
@@ -159,3 +161,54 @@ async def test_over_http_it_uses_the_agents_model_and_hooks(host, store):
     assert (await ada.ok("POST", "/api/memory/search", search))["items"] == [tea]
     assert "- fact: Has tea." in (await ada.ok("GET", "/api/memory/prompt"))["text"]
     assert traces(store, "zqcard") == []
+    for app, is_given in [("shop", True), ("mail", False)]:
+        block = await ada.ok(
+            "GET", f"/api/memory/prompt?metadata={quote(json.dumps({'app': app}))}"
+        )
+        assert ("Has tea." in block["text"]) == is_given
+    moved = await ada.ok("PATCH", f"/api/memories/{tea['id']}", {"metadata": {"app": "mail"}})
+    assert (moved["text"], moved["metadata"]) == ("Has tea.", {"app": "mail"})
+
+
+def test_a_filter_matches_the_items_of_lists_and_refuses_operators(db):
+    tea = db.add_memory("Has tea.", metadata={"tags": ["a", "b"], "size": {"cups": 2}})
+    db.add_memory("Has jam.", metadata={"tags": "c"})
+    for wanted in [{"tags": "a"}, {"tags": ["a"]}, {"tags": ["b", "z"]}, {"size": {"cups": 2}}]:
+        assert db.memories(metadata=wanted) == db.search_memories("tea", metadata=wanted) == [tea]
+        block = db.memory_prompt(metadata=wanted)
+        assert "Has tea." in block and "jam" not in block
+    assert db.memory_prompt("jam", budget_tokens=10, metadata={"tags": "z"}) == ""
+    for wanted in [{"n": {"gt": 1}}, {"n": {"$in": [1]}}, {"OR": [{"n": 1}]}, {"n": "*"}]:
+        for read in (db.memories, db.memory_prompt, partial(db.search_memories, "tea")):
+            with pytest.raises(InputError, match="has no operators"):
+                read(metadata=wanted)
+
+
+def test_metadata_is_edited_and_passes_to_a_replacement(db, folder):
+    tea = db.add_memory("Has tea.", metadata={"app": "mail"})
+    assert db.edit_memory(tea.id, metadata={}).metadata == {}
+    assert db.undo_memory(tea.id).metadata == {"app": "mail"}
+    assert folder.command("memory", "edit", tea.id, "--metadata", '{"app": "shop"}').returncode == 0
+    assert db.edit_memory(tea.id, kind="rule").metadata == {"app": "shop"}
+    for command in ("prompt", "list"):
+        assert "tea" in folder.command("memory", command, "--metadata", '{"app": "shop"}').stdout
+        assert "tea" not in folder.command("memory", command, "--metadata", '{"app": 1}').stdout
+
+    def remember(text, change, **options):
+        return db.remember(text, model=ScriptedModel([], side=[change]), **options)
+
+    (jam,) = remember("I swapped tea for jam.", Remember("Has jam.", replaces=tea))
+    assert (jam.supersedes, jam.metadata) == (tea.id, {"app": "shop"})
+    (oats,) = remember("Oats, not jam.", Remember("Has oats.", replaces=jam), metadata={"n": 1})
+    assert oats.metadata == {"n": 1}
+    assert remember("Forget the oats.", Withdraw(oats))[0].status == "withdrawn"
+
+
+def test_a_refusal_has_a_cause_and_a_conversation_is_one_thread(db, folder):
+    assert db.refused_memories() == []
+    db.add_memory("Has tea.")
+    model = ScriptedModel([], side=[Remember("Has tea.")])
+    assert db.remember("I have tea.", model=model, thread="t") == []
+    assert [(r.cause, r.thread) for r in db.refused_memories()] == [("duplicate", "t")]
+    assert "duplicate" in folder.command("memory", "refused").stdout
+    assert [thread.id for thread in db.threads()] == ["t"]

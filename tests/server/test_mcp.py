@@ -437,6 +437,13 @@ async def test_direct_tools_use_no_model_and_leave_no_thread_and_no_memory(make,
     }
 
 
+async def test_the_block_of_memories_takes_a_filter(make, store):
+    async with connected(make([], components=[Memory()])) as call, perdure.open(store) as opened:
+        await opened.add_memory("Has tea.", user="ada", metadata={"app": "shop"})
+        assert "Has tea." in str(await call("memory_prompt", metadata={"app": "shop"}))
+        assert "Has tea." not in str(await call("memory_prompt", metadata={"app": "mail"}))
+
+
 async def test_only_the_tools_of_the_agents_components_are_offered(make, store, tmp_path):
     (notes := tmp_path / "notes").mkdir()
     (notes / "terms.md").write_text("A cat is a customer.")

@@ -28,6 +28,9 @@ _KIND_HELP = "A rule says how to behave; a fact is about the user."
 _metadata_option = click.option(
     "--metadata", type=parse_json, metavar="JSON", help="An object with values of your own."
 )
+_filter_option = click.option(
+    "--metadata", type=parse_json, metavar="JSON", help="Only those with each of these values."
+)
 
 
 @click.group()
@@ -43,7 +46,10 @@ def _command(name: str) -> Callable[[Callable[..., None]], click.Command]:
 @_command("list")
 @click.option("--pending", "which", flag_value="pending", help="Those that wait for review.")
 @click.option("--all", "which", flag_value="all", help="Include those no longer in use.")
-def list_(which: str | None, store: str | None, user: str | None, as_json: bool) -> None:
+@_filter_option
+def list_(
+    which: str | None, metadata: Any, store: str | None, user: str | None, as_json: bool
+) -> None:
     """List memories, oldest first."""
 
     async def read(opened: Store) -> list[Remembered]:
@@ -52,9 +58,11 @@ def list_(which: str | None, store: str | None, user: str | None, as_json: bool)
             note("Memory is off for this user. `perdure memory on` switches it on.")
         if not which and (pending := await client.memories(user=user, which="pending")):
             note(f"{len(pending)} wait for review: see --pending.")
-        return await client.memories(user=user, which=which or "active")
+        return await client.memories(user=user, which=which or "active", metadata=metadata)
 
-    _print(read_rows(store, read), as_json, "No memories yet.")
+    _print(
+        read_rows(store, read), as_json, "No memory matches." if metadata else "No memories yet."
+    )
 
 
 def _print(found: Sequence[Remembered], as_json: bool, if_empty: str) -> None:
@@ -68,7 +76,7 @@ def _print(found: Sequence[Remembered], as_json: bool, if_empty: str) -> None:
 @click.option("--limit", type=click.IntRange(1), default=10, show_default=True)
 @click.option("--kind", type=_KINDS, help=_KIND_HELP)
 @click.option("--as-of", metavar="WHEN", help='What was true then, as in "last March".')
-@_metadata_option
+@_filter_option
 @embedder_option
 def search(store: str | None, embedder: str | None, as_json: bool, **options: Any) -> None:
     """Find the memories that best match a text."""
@@ -81,6 +89,7 @@ def search(store: str | None, embedder: str | None, as_json: bool, **options: An
 @_command("prompt")
 @click.argument("query", default="")
 @click.option("--budget-tokens", type=click.IntRange(1), default=1000, show_default=True)
+@_filter_option
 @embedder_option
 def prompt(store: str | None, embedder: str | None, as_json: bool, **options: Any) -> None:
     """Print the memories as a block for a system prompt. Those that match QUERY go first."""
@@ -117,7 +126,16 @@ def remember(
             return await client.remember_imported(threads=thread and [thread], **options)
         return await client.remember(messages, thread=thread, metadata=metadata, **options)
 
-    _print(with_store(store, run, create=True), as_json, "No memory changed.")
+    if_empty = "No memory changed. `perdure memory refused` lists any proposals that were refused."
+    _print(with_store(store, run, create=True), as_json, if_empty)
+
+
+@_command("refused")
+def refused(store: str | None, user: str | None, as_json: bool) -> None:
+    """List the cause of each proposal that was refused, oldest first."""
+    found = read_rows(store, lambda opened: AsyncStore(opened).refused_memories(user=user))
+    rows = [(local_time(each.at), each.thread or "-", each.cause) for each in found]
+    print_list(found, ("AT", "THREAD", "CAUSE"), rows, as_json, "No proposal was refused.")
 
 
 def _read_messages(file: TextIO) -> list[Any]:
@@ -144,13 +162,22 @@ def add(store: str | None, as_json: bool, **given: Any) -> None:
 @click.argument("id")
 @click.argument("text", required=False)
 @click.option("--kind", type=_KINDS, help=_KIND_HELP)
+@_metadata_option
 def edit(
-    id: str, text: str | None, kind: MemoryKind | None, user: str | None, **options: Any
+    id: str,
+    text: str | None,
+    kind: MemoryKind | None,
+    metadata: Any,
+    user: str | None,
+    **options: Any,
 ) -> None:
-    """Change a memory's text or its kind."""
-    if text is None and kind is None:
-        raise click.UsageError("Give the new TEXT, or --kind.")
-    _change(lambda client: client.edit_memory(id, text, kind=kind, user=user), **options)
+    """Change a memory's text, its kind or all of its metadata."""
+    if text is None and kind is None and metadata is None:
+        raise click.UsageError("Give the new TEXT, --kind or --metadata.")
+    _change(
+        lambda client: client.edit_memory(id, text, kind=kind, metadata=metadata, user=user),
+        **options,
+    )
 
 
 @_command("delete")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from datetime import date
 from typing import Any, NamedTuple, cast
 
+from perdure.client.history import REMEMBER_AGENT
 from perdure.components.memory.component import MAX_TRIES
 from perdure.components.memory.extraction import imported_text
 from perdure.components.memory.history import HistoryOffered, HistoryRead, HistoryReader
@@ -29,7 +30,6 @@ from perdure.runtime.turn_scope import Dependencies
 from perdure.store.contract import Store
 from perdure.threads.submit import post
 
-AGENT = "perdure:remember"
 LOOK_BACK = 200  # events, among which the last batch nearly always ended
 
 Progress = Callable[[int, int], object]  # gets the messages that were read, and how many there are
@@ -97,8 +97,10 @@ class Learner:
         unread = sorted(filter(None, found), key=lambda one: one.first_ms)
         changed: list[str] = []
         done, total = 0, sum(len(one.messages) for one in unread)
-        mount = Mount([HistoryReader(self.settings), Output()], AGENT)
-        spec = AgentSpec(AGENT, self.policy, mount, Limits(), self.store, Dependencies(None))
+        mount = Mount([HistoryReader(self.settings), Output()], REMEMBER_AGENT)
+        spec = AgentSpec(
+            REMEMBER_AGENT, self.policy, mount, Limits(), self.store, Dependencies(None)
+        )
         spec.inherited_limits = self.limits
         async with Engines(spec, lambda _: cast(ChildHost, None)).open() as engine:  # no children
             for _, work, left in unread:
@@ -137,7 +139,7 @@ class Learner:
         ]
         if not messages:
             return None
-        work = await store.open_log(THREAD, self.user, name, agent=AGENT, parent=thread.id)
+        work = await store.open_log(THREAD, self.user, name, agent=REMEMBER_AGENT, parent=thread.id)
         return _Unread(messages[0].at_ms, work, [message.seq for message in messages])
 
     async def _read(self, engine: Engine, work: LogInfo, messages: tuple[int, ...]) -> HistoryRead:

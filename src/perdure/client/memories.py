@@ -23,7 +23,7 @@ from perdure.components.memory.memory_index import (
     Status,
     read_memories,
 )
-from perdure.components.memory.search import has_metadata, search_memories
+from perdure.components.memory.search import has_metadata, require_no_operator, search_memories
 from perdure.core.event import has_content
 from perdure.core.log import THREAD
 from perdure.errors import InputError
@@ -123,7 +123,7 @@ class UserMemories(UserScope):
         if which not in _WHICH:
             raise InputError(f"which is {which!r}. Choose one of {', '.join(_WHICH)}.")
         index, now = await read_memories(self._store, self._owner(user)), now_ms()
-        times, filters = _times(as_of, "", "as_of"), json.loads(checked_metadata(metadata) or "{}")
+        times, filters = _times(as_of, "", "as_of"), _checked_filter(metadata)
 
         def wanted(item: MemoryRecord) -> bool:
             if which != "active":
@@ -173,12 +173,17 @@ class UserMemories(UserScope):
             zone=zone,
             as_of=_times(as_of, zone, "as_of"),
             kind=kind,
-            metadata=json.loads(checked_metadata(metadata) or "{}"),
+            metadata=_checked_filter(metadata),
         )
         return [as_remembered(index, item) for item in found]
 
     async def memory_prompt(
-        self, query: str = "", *, user: str | None = None, budget_tokens: int = 1000
+        self,
+        query: str = "",
+        *,
+        user: str | None = None,
+        budget_tokens: int = 1000,
+        metadata: Mapping[str, Any] | None = None,
     ) -> str:
         """Return a user's memories as a block for your own system prompt, or "" if there are none.
 
@@ -186,12 +191,14 @@ class UserMemories(UserScope):
             query: The user's message. If not all memories fit, those that match it go first.
             user: The user whose data this is. The default is the local user.
             budget_tokens: The most tokens that the memories may take.
+            metadata: Only those with each of these values. A list allows any of its items.
         """
         check_search(query, 1)
         if type(budget_tokens) is not int or budget_tokens < 1:
             raise InputError(f"budget_tokens is {budget_tokens!r}. Give a whole number from 1 up.")
         index = await read_memories(self._store, self._owner(user))
-        return await block_for(self._store, index, query, budget_tokens, self._meaning)
+        filters = _checked_filter(metadata)
+        return await block_for(self._store, index, query, budget_tokens, self._meaning, filters)
 
     async def add_memory(
         self,
@@ -232,18 +239,20 @@ class UserMemories(UserScope):
         *,
         kind: MemoryKind | None = None,
         user: str | None = None,
+        metadata: Mapping[str, Any] | None = None,
     ) -> Remembered:
-        """Change a memory's text or kind, and return the memory.
+        """Change a memory's text, kind or metadata, and return the memory.
 
         Args:
             id: The memory's id.
             text: The new text, or None to keep it.
             kind: The new kind, or None to keep it.
             user: The user whose data this is. The default is the local user.
+            metadata: A JSON object that replaces all of its metadata, or None to keep that.
         """
-        return await self._as_current(
-            await upkeep.edit(self._store, self._owner(user), id, text, kind), user
-        )
+        labels = None if metadata is None else checked_metadata(metadata)
+        memory = await upkeep.edit(self._store, self._owner(user), id, text, kind, labels)
+        return await self._as_current(memory, user)
 
     async def delete_memory(self, id: str, *, user: str | None = None) -> Remembered:
         """Stop using a memory. It stays in the history, and `undo_memory` brings it back.
@@ -346,6 +355,12 @@ def checked_metadata(given: object) -> str:
             f"metadata may have {MAX_METADATA_CHARS:,} characters of JSON. Shorten it."
         )
     return text
+
+
+def _checked_filter(given: object) -> dict[str, Any]:
+    filters: dict[str, Any] = json.loads(checked_metadata(given) or "{}")
+    require_no_operator(filters)
+    return filters
 
 
 def _times(when: object, zone: str, what: str) -> range | None:

@@ -1,14 +1,15 @@
 """The methods of an open store that extract memories from conversations held elsewhere."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, cast
 
-from perdure.client.history import find_thread
+from perdure.client.history import REMEMBER_AGENT, as_datetime, find_thread
 from perdure.client.memories import Remembered, as_remembered, checked_metadata
 from perdure.client.scope import UserScope
-from perdure.components.memory.memory_index import (
-    read_memories,
-)
+from perdure.components.memory.events import ProposalsJudged
+from perdure.components.memory.memory_index import read_memories
 from perdure.components.memory.settings import MemorySettings
 from perdure.core.log import THREAD
 from perdure.errors import InputError
@@ -20,6 +21,18 @@ if TYPE_CHECKING:
     from perdure.components.memory.component import Memory
     from perdure.models.model import Models
     from perdure.models.policy import Policy
+
+
+@dataclass(frozen=True, slots=True)
+class Refusal:
+    """A change to the memories that a model proposed, and that was refused for `cause`.
+
+    `thread` has the messages that were read. It is None if it has been deleted since.
+    """
+
+    at: datetime
+    cause: str
+    thread: str | None
 
 
 class UserRemembering(UserScope):
@@ -41,7 +54,7 @@ class UserRemembering(UserScope):
 
         A call that is repeated, or whose conversation has grown, reads only what is unread. A
         memory that was withdrawn comes back with that status, and one that was replaced is named
-        by its successor's `supersedes`.
+        by its successor's `supersedes`. `refused_memories` says why a proposal was not kept.
 
         Args:
             messages: Chat Completions messages, each with an optional `at` and `id`, or the text of
@@ -49,7 +62,8 @@ class UserRemembering(UserScope):
             user: The user whose data this is. The default is the local user.
             model: The model that extracts.
             thread: The thread that keeps the messages. The default is named after the first.
-            metadata: A JSON object that each new memory gets.
+            metadata: A JSON object that each new memory gets. With none, a replacement keeps
+                that of the memory which it replaces.
             timezone: The user's time zone, for words such as "tomorrow".
             memory: A `Memory(...)` whose settings to use, such as `language` or `review`.
             progress: Called after each batch, with the messages read so far and their total.
@@ -95,6 +109,25 @@ class UserRemembering(UserScope):
             names = [threads] if isinstance(threads, str) else threads
             logs = [await find_thread(store, learner.user, checked_id(n, "thread")) for n in names]
         return await self._changed(learner.user, await learner.learn(logs, progress))
+
+    async def refused_memories(self, *, user: str | None = None) -> list[Refusal]:
+        """Return the cause of each proposal that was refused, with an agent or not, oldest first.
+
+        Args:
+            user: The user whose data this is. The default is the local user.
+        """
+        store, index = self._store, await read_memories(self._store, self._owner(user))
+        if not index.log:
+            return []
+        logs = await store.list_logs(kind=THREAD, owner=index.owner)
+        names = {log.id: log.name for log in logs}
+        read_for = {log.id: log.parent for log in logs if log.agent == REMEMBER_AGENT}
+        refusals = []
+        for record in await store.find_all(index.log, [ProposalsJudged.type]):
+            judged, at = cast(ProposalsJudged, record.event), as_datetime(record.at_ms)
+            thread = names.get(read_for.get(judged.echo.log, judged.echo.log))
+            refusals += [Refusal(at, cause, thread) for _, cause in judged.verdicts if cause]
+        return refusals
 
     def _learner(
         self,

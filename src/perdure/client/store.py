@@ -12,7 +12,7 @@ from perdure.audit.verify import Report, verify
 from perdure.client.decisions import decisions_around
 from perdure.client.erasure.methods import UserErasure
 from perdure.client.files import UserFiles
-from perdure.client.history import Message, as_datetime, find_thread, read_history
+from perdure.client.history import REMEMBER_AGENT, Message, as_datetime, find_thread, read_history
 from perdure.client.memories import UserMemories
 from perdure.client.pending import Pending, pending_items
 from perdure.client.remembering import UserRemembering
@@ -80,7 +80,7 @@ class AsyncStore(
                 names.get(t.parent),
             )
             for t in logs
-            if t.head
+            if t.head and t.agent != REMEMBER_AGENT
         ][:limit]
 
     def thread(self, id: str, user: str | None = None) -> StoredThread:
@@ -264,6 +264,7 @@ class BlockingStore:
         self.memories = blocking.wrap(opened.memories)
         self.search_memories = blocking.wrap(opened.search_memories)
         self.memory_prompt = blocking.wrap(opened.memory_prompt)
+        self.refused_memories = blocking.wrap(opened.refused_memories)
         self.remember = blocking.wrap(opened.remember)
         self.remember_imported = blocking.wrap(opened.remember_imported)
         self.add_memory = blocking.wrap(opened.add_memory)

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
@@ -18,6 +18,9 @@ from perdure.models.failures import classify
 from perdure.models.model import Model, ModelOptions
 from perdure.models.pool import Pool
 from perdure.models.reply_buffer import ReplyBuffer
+
+if TYPE_CHECKING:
+    from perdure.client.memories import Remembered
 
 _SIDE_ANSWERS = {
     "summary": "Goal: (a scripted summary)",
@@ -87,7 +90,7 @@ class Remember:
         text: The memory.
         quote: Words of the user's sentence that it comes from. The default is the first sentence.
         kind: "fact" or "rule". A replacement keeps the kind of the memory that it replaces.
-        replaces: The id or the text of the known memory that it outdates.
+        replaces: The known memory that it outdates, or its id or its text.
         topics: Further words by which a search finds it.
         reason: Why it is kept.
     """
@@ -95,7 +98,7 @@ class Remember:
     text: str
     quote: str = ""
     kind: str = "fact"
-    replaces: str = ""
+    replaces: "str | Remembered" = ""
     topics: str = ""
     reason: str = ""
 
@@ -105,12 +108,12 @@ class Withdraw:
     """A step of a `side` script in which the extractor proposes to drop a memory.
 
     Args:
-        memory: The id or the text of the known memory.
+        memory: The known memory, or its id or its text.
         quote: Words of the user's sentence that asks for it. The default is the first sentence.
         reason: Why it is dropped.
     """
 
-    memory: str
+    memory: "str | Remembered"
     quote: str = ""
     reason: str = ""
 
@@ -239,12 +242,18 @@ class _ScriptedEndpoint(Endpoint):
 
 def extraction_answer(asked: str, changes: Change | Sequence[Change]) -> str:
     """Return the answer that proposes `changes` to the extraction whose last message is `asked`."""
-    listed = {
+    listed: dict[str, str] = {
         label: json.loads(text)
         for label, text in re.findall(r'^(\w+\.?) (".*")$', asked, re.MULTILINE)
     }
     ids = {text: label for label, text in listed.items() if not label.endswith(".")}
     sentences = {int(label[:-1]): text for label, text in listed.items() if label.endswith(".")}
+
+    def label_of(memory: "str | Remembered") -> str:
+        if isinstance(memory, str):
+            return ids.get(memory, memory)
+        return ids.get(memory.text, memory.id)
+
     verdicts = []
     for change in [changes] if isinstance(changes, Remember | Withdraw) else changes:
         quote = " ".join(change.quote.casefold().split())
@@ -253,11 +262,11 @@ def extraction_answer(asked: str, changes: Change | Sequence[Change]) -> str:
         )
         verdict = {"sentence": number, "quote": change.quote, "reason": change.reason}
         if isinstance(change, Withdraw):
-            verdict |= {"verdict": "forget", "id": ids.get(change.memory, change.memory)}
+            verdict |= {"verdict": "forget", "id": label_of(change.memory)}
         else:
             verdict |= {"verdict": change.kind, "text": change.text, "topics": change.topics}
             if change.replaces:
-                verdict |= {"verdict": "change", "id": ids.get(change.replaces, change.replaces)}
+                verdict |= {"verdict": "change", "id": label_of(change.replaces)}
         verdicts.append(verdict)
     return json.dumps({"verdicts": verdicts})
 

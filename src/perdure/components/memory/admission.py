@@ -84,7 +84,7 @@ class Evidence(Struct, frozen=True):
         untrusted: Whether it also read tool results or files. If so, any word that is not the
             user's is suspect.
         secrets: The secrets that were found in the conversation.
-        metadata: The JSON that each new memory gets.
+        metadata: The JSON that each new memory gets. With none, a replacement keeps the old one's.
         thread: The thread that has the messages, if not the one that has the reply.
     """
 
@@ -198,7 +198,7 @@ class Judge:
             self._checked(text, message, old),
             normalise(proposal.topics)[:MAX_TOPICS_CHARS],
             span_ms(last, last, message.timezone).stop if last else 0,
-            self._evidence.metadata,
+            self._evidence.metadata or (old.wording.metadata if old else ""),
             sources=receipt.sources,
         )
         return self._add(written, receipt, old)

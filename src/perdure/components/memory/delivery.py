@@ -4,9 +4,10 @@ The block in the instructions is written anew only when something in view is no 
 when a compaction has broken the cache anyway. All else arrives as a note.
 """
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from html import escape
+from typing import Any
 
 from perdure.components.contract import Event, Logs, Runtime, Source, Thread
 from perdure.components.contract import events as ev
@@ -21,7 +22,7 @@ from perdure.components.memory.memory_index import (
     read_memories,
     within_budget,
 )
-from perdure.components.memory.search import MAX_QUERY_CHARS
+from perdure.components.memory.search import MAX_QUERY_CHARS, has_metadata
 from perdure.components.memory.settings import MemorySettings
 
 MAX_RELEVANT = 20
@@ -155,18 +156,28 @@ class Delivery:
 
 
 async def block_for(
-    logs: Logs, index: MemoryIndex, query: str, budget_tokens: int, meaning: Meaning
+    logs: Logs,
+    index: MemoryIndex,
+    query: str,
+    budget_tokens: int,
+    meaning: Meaning,
+    metadata: Mapping[str, Any],
 ) -> str:
-    """Return a block for a prompt that no thread of ours keeps. What matches `query` goes first."""
+    """Return a block for a prompt that no thread of ours keeps. What matches `query` goes first.
+
+    It has only memories that pass the filter `metadata`.
+    """
     now, relevant = now_ms(), []
+
+    def wanted(item: MemoryRecord) -> bool:
+        return item.holds(now) and has_metadata(item, metadata)
+
     if index.on and query and index.tokens > budget_tokens:
         query = clip(query, MAX_QUERY_CHARS)
-        relevant = await index.matching(
-            logs, query, MAX_RELEVANT, lambda item: item.holds(now), meaning
-        )
+        relevant = await index.matching(logs, query, MAX_RELEVANT, wanted, meaning)
     relevant = within_budget(relevant, budget_tokens // 2)
     left = budget_tokens - sum(item.tokens for item in relevant)
-    items = relevant + index.newest(left, lambda item: item.holds(now) and item not in relevant)
+    items = relevant + index.newest(left, lambda item: wanted(item) and item not in relevant)
     return _render(prompts.BLOCK, index, items, ())[0] if index.on and items else ""
 
 

@@ -14,8 +14,14 @@ from perdure.components.contract.toolkit import (
     span_ms,
 )
 from perdure.components.memory.memory_index import IN_FORCE, MemoryIndex, MemoryRecord
+from perdure.errors import InputError
 
 MAX_QUERY_CHARS = 2000
+
+# Other memory stores' filters have these. Taken as plain values, they would quietly match nothing.
+_COMPARISONS = ("eq", "ne", "gt", "gte", "lt", "lte", "in", "nin", "contains", "icontains")
+_CONNECTIVES = ("AND", "OR", "NOT")
+_WILDCARD = "*"
 
 
 def times_in(text: str, zone: str) -> range | None:
@@ -27,13 +33,40 @@ def times_in(text: str, zone: str) -> range | None:
     return None
 
 
+def require_no_operator(wanted: Mapping[str, Any]) -> None:
+    """Raise InputError if a filter on metadata has an operator, since none is supported."""
+    for name, value in wanted.items():
+        if operator := _operator_in(name, value):
+            raise InputError(
+                f"A filter on metadata has no operators, so {operator[:40]!r} cannot be used. Give "
+                'each key a value or a list of values, as in {"app": "shop", "tags": ["a", "b"]}, '
+                "and test anything else on the results' metadata."
+            )
+
+
+def _operator_in(name: str, value: object) -> str | None:
+    has_objects = any(isinstance(each, dict) for each in _with_items(value))
+    if has_objects and name.removeprefix("$").upper() in _CONNECTIVES:
+        return name
+    if isinstance(value, dict):
+        return next((key for key in value if key in _COMPARISONS or key.startswith("$")), None)
+    return _WILDCARD if value == _WILDCARD else None
+
+
 def has_metadata(item: MemoryRecord, wanted: Mapping[str, Any]) -> bool:
-    """Return whether a memory has each of these values. A list allows any of its items."""
+    """Return whether a memory has each of these values.
+
+    A list stands for any of its items, both in the filter and in the memory.
+    """
     own = json.loads(item.wording.metadata or "{}") if wanted else {}
     return all(
-        name in own and (own[name] == value or (isinstance(value, list) and own[name] in value))
+        name in own and any(each in _with_items(value) for each in _with_items(own[name]))
         for name, value in wanted.items()
     )
+
+
+def _with_items(value: object) -> list[object]:
+    return [value, *value] if isinstance(value, list) else [value]
 
 
 async def search_memories(

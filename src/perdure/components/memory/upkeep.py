@@ -68,14 +68,21 @@ async def add(
 
 
 async def edit(
-    logs: Logs, user: str, id: str, text: str | None, kind: MemoryKind | None
+    logs: Logs,
+    user: str,
+    id: str,
+    text: str | None,
+    kind: MemoryKind | None,
+    metadata: str | None = None,
 ) -> MemoryRecord:
-    """Change a memory's text or kind. An argument that is None stays as it was."""
+    """Change a memory's text, kind or metadata. An argument that is None stays as it was."""
 
     def decide(index: MemoryIndex, item: MemoryRecord) -> Sequence[Event]:
         _require(item, (*IN_FORCE, "pending"), "edited")
         old = item.wording
-        new = old._replace(kind=kind or old.kind)
+        new = old._replace(
+            kind=kind or old.kind, metadata=old.metadata if metadata is None else metadata
+        )
         new = new._replace(text=_checked(old.text if text is None else text, new.kind))
         if new.text != old.text:  # its topics and its end came from the old words
             today = local_day(now_ms(), "")

@@ -10,7 +10,7 @@ from perdure.agent.screening import screen
 from perdure.client.memories import Remembered, Why
 from perdure.components.memory.events import MemoryKind
 from perdure.components.memory.memory_index import duplicate_key, read_memories
-from perdure.core.text import clean
+from perdure.core.text import clean, parse_json
 from perdure.server.access import UserRequest
 from perdure.server.problems import HttpError
 from perdure.server.routing import PAGE_ITEMS, Cursor, Id, Limit, Number, Page, RouteGroup, paged
@@ -21,6 +21,7 @@ route = RouteGroup("Memories")
 
 When = Annotated[str, Meta(max_length=100, description='A time, a day, or "last March".')]
 Query = Annotated[str, Meta(max_length=2000)]
+Filter = Annotated[str, Meta(description="A JSON object of the values that each must have.")]
 Which = Literal["active", "pending", "all"]
 
 
@@ -66,6 +67,7 @@ class PromptBlock(Struct):
 class EditedMemory(Struct, forbid_unknown_fields=True):
     text: str | None = None
     kind: MemoryKind | None = None
+    metadata: dict[str, Any] | None = None
 
 
 class Review(Struct, forbid_unknown_fields=True):
@@ -115,10 +117,15 @@ async def search_memories(req: UserRequest, body: MemorySearch) -> Page[Remember
 
 @route("GET", "/api/memory/prompt")
 async def memory_prompt(
-    req: UserRequest, q: Query = "", budget_tokens: Number = 1000
+    req: UserRequest, q: Query = "", budget_tokens: Number = 1000, metadata: Filter = "{}"
 ) -> PromptBlock:
     """The caller's memories as a block for a system prompt. Those that match `q` go first."""
-    return PromptBlock(await req.user_store.memory_prompt(q, budget_tokens=budget_tokens))
+    try:
+        filters = parse_json(metadata)
+    except ValueError as error:
+        raise HttpError(422, f"metadata must be a JSON object, but is not JSON: {error}.") from None
+    store = req.user_store
+    return PromptBlock(await store.memory_prompt(q, budget_tokens=budget_tokens, metadata=filters))
 
 
 @route("GET", "/api/memories/{id}")
@@ -129,9 +136,9 @@ async def get_memory(req: UserRequest, id: Id) -> Why:
 
 @route("PATCH", "/api/memories/{id}")
 async def edit_memory(req: UserRequest, id: Id, body: EditedMemory) -> Remembered:
-    """Change its text or its kind."""
+    """Change its text, its kind or all of its metadata."""
     text = body.text and await _screened(req, body.text)
-    return await req.user_store.edit_memory(id, text, kind=body.kind)
+    return await req.user_store.edit_memory(id, text, kind=body.kind, metadata=body.metadata)
 
 
 @route("DELETE", "/api/memories/{id}")

@@ -41,7 +41,10 @@ CANCEL = "Stop a thread's unfinished turn."
 THREADS = "List the conversations with the agent, the most recently active first."
 SEARCH = "Find the messages that best match a text, with their threads, in all conversations."
 REMEMBER = "Extract lasting facts and rules about the user from these messages, and keep them."
-PROMPT = "Get what is remembered about the user, as text for a prompt. What matches query is first."
+PROMPT = (
+    "Get what is remembered about the user, as text for a prompt. What matches query is first. "
+    "With metadata, it has only the memories with each of those values."
+)
 
 Limit = Annotated[int, Meta(ge=1, le=100)]
 
@@ -86,6 +89,7 @@ class _RememberArgs(McpArguments):
 
 class _PromptArgs(McpArguments):
     query: str = ""
+    metadata: dict[str, Any] | None = None
 
 
 class _ListArgs(McpArguments):
@@ -215,7 +219,8 @@ class TurnTools:
         return as_data({"memories": changed})
 
     async def _memory_prompt(self, given: _PromptArgs) -> CallToolResult:
-        return as_data({"text": await self._user_store.memory_prompt(given.query)})
+        text = await self._user_store.memory_prompt(given.query, metadata=given.metadata)
+        return as_data({"text": text})
 
     async def _run_turn(self, turn: Coroutine[Any, Any, Reply[Any]]) -> CallToolResult:
         """Run `turn` in a task that outlives this call, and return its reply or its failure."""
