@@ -9,16 +9,9 @@ import pytest
 from kit.memories import extractor
 from kit.stores import traces
 
-import perdure
 from perdure import InputError, PerdureError
 from perdure.components import Hooks, Memory
 from perdure.testing import Fail, Remember, ScriptedModel, Withdraw
-
-
-@pytest.fixture
-def db(store, _agents):
-    with perdure.open(store) as opened:
-        yield opened
 
 
 def chat(*texts, **more):

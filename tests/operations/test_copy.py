@@ -126,7 +126,7 @@ def test_running_it_again_brings_what_was_added_and_takes_what_was_erased(cli, s
         assert db.search("zqkept", user="ada")  # which puts the word in the target's index
     talk(agent_on(source), "later", "zqlater")
     cli("forget", "--user", "ada", "--thread", "kept", "--yes", "--store", source)
-    assert "difference(s)" in cli("copy", source, target, "--check", status=1).stderr
+    assert "difference" in cli("copy", source, target, "--check", status=1).stderr
     assert traces(target, "zqkept")
     cli("copy", source, target)
     assert everything(target) == everything(source) and traces(target, "zqkept") == []
@@ -220,7 +220,7 @@ def test_a_write_that_the_target_alters_is_a_difference(cli, source, tmp_path):
     with perdure.open(target := tmp_path / "b.db"):
         altering = "UPDATE events SET at_ms = 0 WHERE place = new.place"
         sql(target, f"CREATE TRIGGER t AFTER INSERT ON events BEGIN {altering}; END")
-    assert "difference(s)" in cli("copy", source, target, status=1).stderr
+    assert "difference" in cli("copy", source, target, status=1).stderr
     assert UNFINISHED in cli("verify", "--store", target, status=1).stderr
 
 

@@ -5,7 +5,7 @@ Only the parent's tool call ever runs a child's thread. The scheduler never star
 
 import contextlib
 import copy
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -43,17 +43,17 @@ class ChildRunner:
         picked: ModelInfo | None,
     ) -> Thread:
         store = self._parent.store
-        child_engine = self._parent.shared(child, lambda: _ChildEngine(child, self._parent))
+        child_engine = self._parent.shared(child, lambda: _child_engine(child, self._parent))
         address = (THREAD, parent.owner, started.thread)
         if not await store.find(parent.id, started.key()):
             await store.open_log(*address, agent=started.agent, parent=parent.id)
             await record(started)
         if (log := await store.find_log(*address)) is None:
             raise NotFound(f"The thread {started.thread!r} has been erased.")
-        engine = await child_engine.open()
-        if child.shares_parents_model and picked and picked.own_credentials:
-            task = replace(task, model=picked.id)
-            engine.model_client.models.assign(log.id, task.id, picked)
+        async with child_engine.open() as engine:  # it stays open for as long as the parent's does
+            if child.shares_parents_model and picked and picked.own_credentials:
+                task = replace(task, model=picked.id)
+                engine.model_client.models.assign(log.id, task.id, picked)
         turn = await self._post_task(log, task)
         for answer in answers:
             await post(store, log.id, answer)
@@ -80,26 +80,39 @@ class ChildRunner:
         return TurnRef(stored.seq, task.id)
 
 
-class _ChildEngine:
-    """A child agent's engine, which stays open for as long as its parent's does."""
+class BorrowedEngine:
+    """The engine of an agent that runs on the store of the log which awaits it.
 
-    def __init__(self, child: AgentSpec, parent: Engine) -> None:
-        self._child = child
-        spec = copy.copy(child)  # the child may also be used on its own, with its own store
-        spec.store, spec.observers = parent.store, parent.spec.observers
-        spec.inherited_limits = parent.spec.period_limits
-        self._engines = Engines(spec, ChildRunner)
+    Args:
+        original: The agent's spec, which is given the models once they are resolved.
+        engines: Those of a copy of that spec. Their engine stays open until `aclose`. They may also
+            be the original's own, which are not held: that may be the awaiting log's very engine,
+            which could then never close.
+    """
+
+    def __init__(self, original: AgentSpec, engines: Engines) -> None:
+        self.engines = engines
+        self._original = original
         self._cleanup = contextlib.AsyncExitStack()
-        self._kept_open = False
+        self._kept: Engine | None = None
 
-    async def open(self) -> Engine:
-        async with self._engines.open() as engine:
-            if not self._kept_open:
-                self._kept_open = True
-                await self._cleanup.enter_async_context(self._engines.open())
+    @contextlib.asynccontextmanager
+    async def open(self) -> AsyncIterator[Engine]:
+        """Give the engine, with its models resolved."""
+        async with self.engines.open() as engine:
+            if self._kept is None and self.engines.spec is not self._original:
+                self._kept = engine
+                await self._cleanup.enter_async_context(self.engines.open())
             await engine.resolve_models()
-            self._child.models = engine.spec.models
-            return engine
+            self._original.models = engine.spec.models
+            yield engine
 
     async def aclose(self) -> None:
         await self._cleanup.aclose()
+
+
+def _child_engine(child: AgentSpec, parent: Engine) -> BorrowedEngine:
+    spec = copy.copy(child)  # the child may also be used on its own, with its own store
+    spec.store, spec.observers = parent.store, parent.spec.observers
+    spec.inherited_limits = parent.spec.period_limits
+    return BorrowedEngine(child, Engines(spec, ChildRunner))

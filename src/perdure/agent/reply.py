@@ -6,7 +6,6 @@ from typing import Any, Generic, Literal, cast
 
 from typing_extensions import TypeVar
 
-from perdure.client.history import as_datetime
 from perdure.client.pending import Pending, pending_items
 from perdure.components.contract import ReplyAnnotator
 from perdure.core import events as ev
@@ -20,6 +19,7 @@ from perdure.documents.results import Citation
 from perdure.errors import NoOutput, TurnFailed
 from perdure.runtime.outcomes import ParkedTurn, TurnOutcome, TurnRef
 from perdure.store.contract import Store
+from perdure.system.clock import as_datetime
 
 T = TypeVar("T", default=str)
 

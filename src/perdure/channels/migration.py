@@ -12,8 +12,7 @@ from perdure.core.event import Event, stored
 from perdure.core.log import LogInfo, SourceErased
 from perdure.errors import NotFound
 from perdure.store.contract import LogStatus, Store
-
-_END_OF_TIME_MS = 2**62
+from perdure.system.clock import END_OF_TIME_MS
 
 
 @stored("DeliveryTried")
@@ -49,7 +48,7 @@ async def hand_over(store: Store, name: str, start: Callable[[LogInfo], Awaitabl
 
     `start` must start a log's run only once, since a crash may come between the two.
     """
-    for log in await store.owed(name, _END_OF_TIME_MS):
+    for log in await store.owed(name, END_OF_TIME_MS):
         with contextlib.suppress(NotFound, SourceErased):
             await start(log)
             await store.append(log.id, [], status=LogStatus("idle", None))

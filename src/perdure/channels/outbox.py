@@ -32,7 +32,7 @@ from perdure.core.events.workflows import StepEnded
 from perdure.core.log import KeyTaken, LogInfo
 from perdure.errors import NotFound
 from perdure.store.contract import Store
-from perdure.system.clock import now_ms
+from perdure.system.clock import as_ms, now_ms
 from perdure.system.concurrency import in_thread
 from perdure.threads.signals import NAME_PREFIX
 from perdure.workflows.context import WorkflowContext
@@ -172,7 +172,7 @@ async def _update_time() -> None:
 
 
 def _time_ms(flow: WorkflowContext) -> int:
-    return round(1000 * flow.now().timestamp())
+    return as_ms(flow.now())
 
 
 def _after_failure(

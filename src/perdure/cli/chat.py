@@ -26,6 +26,7 @@ from perdure.core.log import THREAD
 from perdure.core.text import parse_json
 from perdure.errors import InputError, NotFound, PerdureError, TurnFailed
 from perdure.runtime.engine import Engine
+from perdure.system.clock import END_OF_TIME_MS
 from perdure.system.concurrency import in_thread
 from perdure.threads.inputs import checked_id, checked_user, new_message_id, new_thread_id
 
@@ -127,7 +128,7 @@ class _Chat:
 
     async def _interrupted_thread(self) -> str | None:
         """Return the user's most recent thread that has an interrupted turn, if any."""
-        owed = await self._engine.store.owed(self._agent.name, 2**62, owner=self._user)
+        owed = await self._engine.store.owed(self._agent.name, END_OF_TIME_MS, owner=self._user)
         left = [log for log in owed if log.status == "running" and not log.leased]
         return max(left, key=lambda log: log.updated_ms).name if left else None
 

@@ -8,6 +8,7 @@ from perdure.cli import status
 from perdure.cli.options import json_option, opened_store, store_option
 from perdure.cli.output import note, print_json, printable
 from perdure.cli.signals import run_command
+from perdure.core.text import counted
 from perdure.errors import StoreError
 from perdure.store.location import locate
 from perdure.store.sql import store_copy
@@ -73,10 +74,10 @@ def _why_not(report: store_copy.CopyReport, check: bool) -> str:
         return f"Erased bytes are still in the target: {cause}. Run this again after that."
     if report.differences:
         fix = "Copy again to catch up." if check else "Run this again, or check the target's disk."
-        return f"The stores have {report.differences:,} difference(s). {fix}"
+        return f"The stores have {counted(report.differences, 'difference')}. {fix}"
     if report.lost:
         return (
-            f"The source has lost {report.lost:,} object(s). Restore them from a backup, or add "
+            f"The source has lost {counted(report.lost, 'object')}. Restore them from a backup, or add "
             "--allow-lost, and run this again."
         )
     return "The copy has not finished. Run it again, without --check."

@@ -5,7 +5,6 @@ import io
 import os
 from collections.abc import AsyncIterator
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
 
 import click
 import msgspec
@@ -14,7 +13,7 @@ from perdure.cli.options import input_errors_as_failures, json_option, opened_st
 from perdure.cli.output import local_time, note, one_line, print_json, printable
 from perdure.cli.signals import run_command
 from perdure.errors import ConfigError, NotFound, PerdureError
-from perdure.models.providers import LOOPBACK, is_http
+from perdure.models.providers import is_http, is_secure
 from perdure.models.proxy import proxy_for
 from perdure.project.deployment import revisions
 from perdure.project.deployment.revisions import Outcome, RevisionHistory, Status, read_revisions
@@ -113,8 +112,7 @@ class _ServerTarget:
                 "PERDURE_TOKEN does not hold a token. `perdure token create --operator`, on the "
                 "server, makes one."
             )
-        parts = urlsplit(url)
-        if parts.scheme == "http" and parts.hostname not in LOOPBACK:
+        if not is_secure(url):
             note("The token travels unencrypted. Use https.")
 
     async def status(self) -> Status:

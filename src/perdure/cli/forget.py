@@ -14,12 +14,13 @@ from perdure.cli.output import local_time, note, one_line, print_result
 from perdure.cli.service_options import DAYS, retention_for
 from perdure.cli.status import status
 from perdure.client.erasure.receipt import Forgotten
-from perdure.client.history import as_datetime
 from perdure.core.log import LogInfo
+from perdure.core.text import counted
 from perdure.errors import Conflict, StoreError
 from perdure.operations import retention
 from perdure.project.project import Project
 from perdure.store.location import locate, project_root
+from perdure.system.clock import as_datetime
 
 
 class Verb(NamedTuple):
@@ -121,7 +122,7 @@ def expire(
             "kept" if k else "erased" for k in (wanted.keep_memories, wanted.keep_files)
         )
         return (
-            f"{verb} {count:,} thread(s) idle for over {wanted.days:g} day(s). "
+            f"{verb} {counted(count, 'thread')} idle for over {wanted.days:g} days. "
             f"Their memories are {memories}, and their files and stories are {files}."
         )
 
@@ -222,6 +223,7 @@ def _describe(receipt: Forgotten, verb: Verb) -> str:
     if not receipt.events:
         return f"Nothing is stored of user {user}. Check the name."
     heading = f"Would {verb.do}" if receipt.dry_run else verb.done.capitalize()
-    totals = f"In all: {receipt.events:,} event(s) and {receipt.objects:,} stored object(s)."
+    events, objects = counted(receipt.events, "event"), counted(receipt.objects, "stored object")
+    totals = f"In all: {events} and {objects}."
     items = (f"  {item}" for item in receipt.items)
     return "\n".join([f"{heading}, of user {user}:", *items, totals])

@@ -35,7 +35,7 @@ from perdure.project.recommend import (
 from perdure.project.recommend.events import Status
 from perdure.project.recommend.finding_index import read_findings
 from perdure.store.contract import Store
-from perdure.system.clock import DAY_MS, now_ms
+from perdure.system.clock import DAY_MS, as_ms, now_ms
 from perdure.system.concurrency import in_thread
 
 _DATE = click.DateTime(["%Y-%m-%d", "%Y-%m-%dT%H:%M:%S", "%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%S%z"])
@@ -71,7 +71,7 @@ def run_(
         raise click.UsageError("Give either --days or --since.")
     if any(at.year <= 1970 or at.year == 9999 for at in (since, until) if at):
         raise click.UsageError("Give a date from 1971 to 9998.")
-    since_ms, until_ms = (round(at.timestamp() * 1000) if at else None for at in (since, until))
+    since_ms, until_ms = (as_ms(at) if at else None for at in (since, until))
     since_ms = (until_ms or now_ms()) - days * DAY_MS if days else since_ms
     period = review.ReviewPeriod(since_ms, until_ms) if restart or days or since or until else None
 

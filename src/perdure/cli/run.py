@@ -17,7 +17,7 @@ from perdure.cli.options import agent_options, json_option, opened_store, user_o
 from perdure.cli.output import command_line, note, print_json, printable, report
 from perdure.cli.signals import run_command
 from perdure.cli.turn_output import show, show_citations, show_pending
-from perdure.cli.waiting import resume_run_command, resume_turn_command
+from perdure.cli.waiting import WAITING, resume_run_command, resume_turn_command
 from perdure.client.history import find_thread_or_run
 from perdure.core import exact_json
 from perdure.core.log import WORKFLOW
@@ -26,8 +26,6 @@ from perdure.store.contract import Store
 from perdure.store.location import Location
 from perdure.system.clock import now_ms
 from perdure.threads.inputs import checked_id, checked_text, checked_user, new_thread_id
-
-WAITING = 3  # the exit status of a turn that waits for a person
 
 
 @click.command()

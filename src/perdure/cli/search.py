@@ -13,6 +13,7 @@ from perdure.cli.options import (
 )
 from perdure.cli.output import local_time, one_line, print_list
 from perdure.client.search import Hit
+from perdure.core.text import excerpt
 from perdure.store.contract import Store
 
 WIDTH = 100
@@ -53,9 +54,7 @@ def search(
 
 
 def _excerpt(hit: Hit, query: str) -> str:
-    """Return one line of the hit's text that shows the longest matching word of the query."""
+    """Return one line of the hit's text that shows the query's most specific word."""
     text = " ".join(hit.text.split())
-    places = (text.lower().find(word) for word in sorted(query.lower().split(), key=len)[::-1])
-    at = next((place for place in places if place >= 0), 0)
-    start = max(0, min(at - WIDTH // 3, len(text) - WIDTH + 3)) if len(text) > WIDTH else 0
+    start, _ = excerpt(text, query, WIDTH - len("..."))
     return one_line(f"...{text[start:]}" if start else text, WIDTH)

@@ -31,6 +31,7 @@ from perdure.components.sql import descriptions
 from perdure.components.sql.catalogue import Catalogue
 from perdure.components.sql.export import as_text, json_value
 from perdure.components.sql.job import QueryJob
+from perdure.core.text import counted
 from perdure.errors import PerdureError
 from perdure.project import sync as syncing
 from perdure.project.project import Project
@@ -156,4 +157,4 @@ def _print_notes(found: QueryResult) -> None:
         note(f"Note: {text}")
     if found.cut:
         note("Warning: the query has more rows than are kept. Raise max_rows under [sql].")
-    note(f"{found.id}: {descriptions.counted(len(found.rows), 'row')}")
+    note(f"{found.id}: {counted(len(found.rows), 'row')}")

@@ -7,11 +7,12 @@ import msgspec
 
 from perdure.cli.options import json_option, read_rows, store_option, user_option, with_store
 from perdure.cli.output import local_time, print_json, print_list, printable
-from perdure.client.history import as_datetime, event_row, find_thread_or_run
+from perdure.client.history import event_row, find_thread_or_run
 from perdure.client.store import AsyncStore
 from perdure.client.timeline import describe, type_name
 from perdure.core.event import Record
 from perdure.store.contract import Store
+from perdure.system.clock import as_datetime
 from perdure.threads.inputs import checked_id, checked_user
 
 

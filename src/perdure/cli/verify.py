@@ -9,6 +9,7 @@ from perdure.audit import verify as checks
 from perdure.cli.options import json_option, store_option, with_store
 from perdure.cli.output import print_json, printable
 from perdure.cli.status import progress
+from perdure.core.text import counted
 
 
 @click.command()
@@ -23,7 +24,7 @@ def verify(store: str | None, as_json: bool) -> None:
     else:
         for fault in report.faults:
             print(printable(fault))
-        verdict = f"{len(report.faults)} fault(s)" if report.faults else "No faults"
+        verdict = counted(len(report.faults), "fault") if report.faults else "No faults"
         print(
             f"{verdict} in {report.logs:,} logs and {report.events:,} events. "
             f"{report.requests:,} requests were rebuilt and match their hashes."

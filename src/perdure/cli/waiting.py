@@ -12,6 +12,8 @@ from perdure.store.contract import Store
 from perdure.store.location import project_root
 from perdure.threads import answers
 
+WAITING = 3  # the exit status of a turn or a run that waits
+
 
 def resume_turn_command(thread: str, user: str | None) -> str:
     """Return the command that continues a thread. Outside a project, it must name the agent."""

@@ -21,7 +21,7 @@ from perdure.cli.options import (
 )
 from perdure.cli.output import local_time, note, one_line, print_list, print_result
 from perdure.cli.signals import run_command, stop_on_signal
-from perdure.cli.waiting import resume_run_command
+from perdure.cli.waiting import WAITING, resume_run_command
 from perdure.client.pending import Pending, pending_items
 from perdure.client.store import AsyncStore
 from perdure.core.text import parse_json
@@ -31,8 +31,6 @@ from perdure.threads.inputs import checked_id, checked_user
 from perdure.threads.signals import find_run
 from perdure.workflows.runs import WorkflowRun
 from perdure.workflows.workflow import Workflow
-
-WAITING = 3  # the exit status
 
 
 @click.group()

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
-from perdure.client.history import as_datetime
 from perdure.client.scope import UserScope
 from perdure.components.files import upload_name
 from perdure.core.event import Source
@@ -14,6 +13,7 @@ from perdure.documents import parsers
 from perdure.documents.user_files import FileIndex, FileVersion, own_path, read_files, write
 from perdure.errors import Conflict, InputError
 from perdure.models.attachments import Attachment
+from perdure.system.clock import as_datetime
 from perdure.system.concurrency import in_thread
 
 

@@ -6,7 +6,7 @@ An answer that was rejected, or that still waits for its check, is left out unle
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -21,6 +21,7 @@ from perdure.core.request import ToolCall
 from perdure.errors import InputError, NotFound
 from perdure.runtime.folds import read_thread
 from perdure.store.contract import Store
+from perdure.system.clock import as_datetime
 from perdure.visibility.calls import asked_call, edited_arguments, outcome_of
 from perdure.visibility.viewer import scan_shown, superseded_in
 
@@ -80,10 +81,6 @@ class PageStart(NamedTuple):
 
     seq: int = 0
     skip: int = 0
-
-
-def as_datetime(at_ms: int) -> datetime:
-    return datetime.fromtimestamp(at_ms / 1000, UTC)
 
 
 async def find_thread(store: Store, user: str, thread: str) -> LogInfo:

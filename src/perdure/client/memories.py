@@ -8,7 +8,6 @@ from datetime import date, datetime
 from typing import Any, Literal, get_args
 from zoneinfo import ZoneInfo
 
-from perdure.client.history import as_datetime
 from perdure.client.scope import UserScope
 from perdure.client.search import check_search
 from perdure.components.memory import upkeep
@@ -29,7 +28,7 @@ from perdure.core.log import THREAD
 from perdure.errors import InputError
 from perdure.store.contract import Place
 from perdure.system import dates
-from perdure.system.clock import now_ms
+from perdure.system.clock import as_datetime, as_ms, now_ms
 from perdure.system.timezones import local_day, span_ms
 from perdure.threads.inputs import checked_json, checked_timezone
 
@@ -373,7 +372,7 @@ def _times(when: object, zone: str, what: str) -> range | None:
     if isinstance(when, datetime):
         aware = when.replace(tzinfo=ZoneInfo(zone)) if zone and not when.tzinfo else when
         with contextlib.suppress(ValueError, OverflowError):
-            if (at_ms := round(1000 * aware.timestamp())) > 0:
+            if (at_ms := as_ms(aware)) > 0:
                 return range(at_ms, at_ms + 1)
     elif isinstance(when, date):
         return span_ms(when, when, zone)

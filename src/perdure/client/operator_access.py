@@ -9,13 +9,13 @@ import contextlib
 from dataclasses import dataclass
 from datetime import datetime
 
-from perdure.client.history import as_datetime
 from perdure.components.titles import read_title
 from perdure.core.event import Event, Record, stored
 from perdure.core.log import LogInfo
 from perdure.errors import NotFound
 from perdure.store.aggregate import Aggregate, LogName, LogState
 from perdure.store.contract import Store
+from perdure.system.clock import as_datetime
 
 OPERATOR_ACCESS = "operator access"  # the kind of log. Its name is the id of the thread's log
 

@@ -1,12 +1,13 @@
 """The approvals and questions that a parked turn is waiting on."""
 
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Any
 
 from perdure.core import events as ev
 from perdure.core import exact_json
 from perdure.core.log import LogInfo
+from perdure.system.clock import as_datetime
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,9 +74,7 @@ def pending_items(asks: list[ev.Asked], log: LogInfo) -> tuple[Pending, ...]:
             thread=event.origin.name if event.origin else log.name,
             user=log.owner,
             operator=event.operator,
-            expires=datetime.fromtimestamp(event.expires_ms / 1000, UTC)
-            if event.expires_ms
-            else None,
+            expires=as_datetime(event.expires_ms) if event.expires_ms else None,
             child=event.child or None,
         )
         for event in asks

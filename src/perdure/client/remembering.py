@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, cast
 
-from perdure.client.history import REMEMBER_AGENT, as_datetime, find_thread
+from perdure.client.history import REMEMBER_AGENT, find_thread
 from perdure.client.memories import Remembered, as_remembered, checked_metadata
 from perdure.client.scope import UserScope
 from perdure.components.memory.events import ProposalsJudged
@@ -13,6 +13,7 @@ from perdure.components.memory.memory_index import read_memories
 from perdure.components.memory.settings import MemorySettings
 from perdure.core.log import THREAD
 from perdure.errors import InputError
+from perdure.system.clock import as_datetime
 from perdure.system.concurrency import in_thread
 from perdure.threads.inputs import checked_id, checked_timezone
 

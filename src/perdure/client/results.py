@@ -4,12 +4,12 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from perdure.client.history import as_datetime
 from perdure.client.scope import UserScope
 from perdure.components.sql import export
 from perdure.documents.duckdb_database import parquet_frame
 from perdure.documents.results import find_result, result_rows
 from perdure.errors import NotFound
+from perdure.system.clock import as_datetime
 from perdure.threads.inputs import checked_id
 
 

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, Literal, cast
 
-from perdure.client.history import as_datetime
 from perdure.client.scope import UserScope
 from perdure.core import events as ev
 from perdure.core.events.workflows import (
@@ -19,6 +18,7 @@ from perdure.core.events.workflows import (
 from perdure.core.log import WORKFLOW, LogInfo
 from perdure.errors import InputError, NotFound
 from perdure.store.contract import Store
+from perdure.system.clock import as_datetime
 from perdure.threads import signals
 from perdure.threads.inputs import checked_id, checked_json
 

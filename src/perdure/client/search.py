@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from datetime import datetime
 
-from perdure.client.history import as_datetime, as_message_event, find_thread, given_id
+from perdure.client.history import as_message_event, find_thread, given_id
 from perdure.core.log import Match
 from perdure.core.meaning import Meaning
 from perdure.core.text import clean
@@ -12,6 +12,7 @@ from perdure.errors import InputError
 from perdure.models.encoders import reranker
 from perdure.models.encoders.encoder import Encoder
 from perdure.store.contract import Store
+from perdure.system.clock import as_datetime
 from perdure.system.concurrency import in_thread
 from perdure.threads.inputs import checked_id
 from perdure.visibility.viewer import search_shown

@@ -12,7 +12,7 @@ from perdure.audit.verify import Report, verify
 from perdure.client.decisions import decisions_around
 from perdure.client.erasure.methods import UserErasure
 from perdure.client.files import UserFiles
-from perdure.client.history import REMEMBER_AGENT, Message, as_datetime, find_thread, read_history
+from perdure.client.history import REMEMBER_AGENT, Message, find_thread, read_history
 from perdure.client.memories import UserMemories
 from perdure.client.pending import Pending, pending_items
 from perdure.client.remembering import UserRemembering
@@ -27,6 +27,7 @@ from perdure.errors import NotFound
 from perdure.runtime import blocking
 from perdure.store.contract import Store
 from perdure.store.location import Location, locate, open_store
+from perdure.system.clock import as_datetime
 from perdure.system.concurrency import in_thread
 from perdure.threads import answers
 from perdure.threads.inputs import checked_id, checked_timezone

@@ -6,7 +6,6 @@ from datetime import datetime
 from functools import partial
 from typing import Any
 
-from perdure.client.history import as_datetime
 from perdure.client.scope import UserScope
 from perdure.components.stories import story_index
 from perdure.components.stories.component import pinned_note
@@ -25,6 +24,7 @@ from perdure.core.log import THREAD, HeadMoved
 from perdure.core.text import diff
 from perdure.documents.results import Querier
 from perdure.errors import Conflict, InputError, NotFound
+from perdure.system.clock import as_datetime
 from perdure.threads import inputs
 
 

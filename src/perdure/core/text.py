@@ -124,6 +124,11 @@ def excerpt(text: str, query: str, limit: int) -> tuple[int, str]:
     return 0, text[:limit]
 
 
+def counted(number: int, noun: str) -> str:
+    """Return `number` with `noun`, as in "1 row" or "1,200 rows"."""
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+
+
 def fair_share(sizes: Sequence[int], total: int) -> int:
     """Return the largest cap on each size that makes them all fit in `total`."""
     for index, size in enumerate(sorted(sizes)):

@@ -1,5 +1,6 @@
 """The values that describe a tool, one of its calls and that call's result."""
 
+import re
 from collections.abc import Awaitable, Callable
 from typing import Any, Literal
 
@@ -83,6 +84,12 @@ class CallRef(Struct, frozen=True):
     def ask(self) -> str:
         """The prefix of the id of everything that this call asks of a person."""
         return f"call-{self.reply}-{self.index}"
+
+    @classmethod
+    def from_ask(cls, id: str) -> "CallRef | None":
+        """Return the call whose own ask has this id, or None. A child's ask has a longer one."""
+        match = re.fullmatch(r"call-([0-9]{1,10})-([0-9]{1,6})(?:-[0-9]{1,6})?", id)
+        return cls(int(match[1]), int(match[2])) if match else None
 
     def key(self, log: str) -> str:
         """Return the key under which this call writes to another log, once. `log` is the thread's

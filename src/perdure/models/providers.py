@@ -4,6 +4,7 @@ The table never changes. A user's own provider comes with its `Model`, or from a
 """
 
 import difflib
+import ipaddress
 import os
 import re
 from typing import NamedTuple
@@ -82,6 +83,18 @@ def is_http(url: str) -> bool:
         return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
     except ValueError:
         return False
+
+
+def is_secure(url: object) -> bool:
+    """Return whether `url` uses TLS, or else stays on this machine."""
+    try:
+        parts = urlsplit(url if isinstance(url, str) else "")
+        host = parts.hostname or ""
+        if parts.scheme == "http":
+            return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+    return parts.scheme == "https" and bool(host)
 
 
 def checked_url(url: str, setting: str) -> str:

@@ -29,9 +29,8 @@ from perdure.runtime.spec import AgentSpec
 from perdure.runtime.subscription import Subscription
 from perdure.store.contract import Store
 from perdure.store.location import open_store
+from perdure.system.clock import END_OF_TIME_MS
 from perdure.system.concurrency import in_thread
-
-_END_OF_TIME_MS = 2**62
 
 
 class Engine:
@@ -131,7 +130,7 @@ class Engine:
         # would be felt. It is not needed either, since the model can see that thread's messages.
         serial = any(endpoint.serial_key for endpoint in self.model_client.models.endpoints())
         found = []
-        for log in await self.store.owed(None, _END_OF_TIME_MS, owner=own.owner, kind=own.kind):
+        for log in await self.store.owed(None, END_OF_TIME_MS, owner=own.owner, kind=own.kind):
             session = self.sessions.get(log.id)
             following_up = session is not None and session.following_up
             if log.id == own.id:

@@ -145,7 +145,8 @@ class ReplayLoop(asyncio.AbstractEventLoop):
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ConfigError(
             "A workflow's own code is replayed, so it cannot do I/O or use threads. Move that into "
-            "a function, and call it with `await flow.step(function)`."
+            "a function, and call it with `await flow.step(function)`. For an agent's turn, use "
+            "`await flow.run(agent, message)`."
         )
 
     run_in_executor = call_soon_threadsafe = add_reader = add_writer = _refuse  # type: ignore[assignment]

@@ -9,7 +9,6 @@ import asyncio
 import contextlib
 import secrets
 from collections.abc import Iterable, Sequence
-from datetime import UTC, datetime
 
 from perdure.core import events as ev
 from perdure.core import machine
@@ -22,6 +21,7 @@ from perdure.runtime.model_client import ModelAttempt
 from perdure.store.contract import Store
 from perdure.store.ledger import Ledger, ledger_name, period_end_ms
 from perdure.store.tenants import tenant_of
+from perdure.system.clock import as_datetime
 
 
 class SpendingMeter:
@@ -79,7 +79,7 @@ class SpendingMeter:
             left = limit.of(name).less(ledger.balance.spent(limit.per, now_ms))
             if any(amount <= 0 for amount in left.limits().values()):
                 whose = "Your" if limit.by == "user" else "Your organisation's"
-                end = datetime.fromtimestamp(period_end_ms(limit.per, now_ms) / 1000, UTC)
+                end = as_datetime(period_end_ms(limit.per, now_ms))
                 return SPENDING_LIMIT, (
                     f"{whose} spending limit for the {limit.per} has been reached. "
                     f"It starts afresh on {end:%Y-%m-%d} at 00:00 UTC."

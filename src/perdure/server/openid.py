@@ -20,8 +20,9 @@ from joserfc.jws import JWSRegistry
 
 from perdure.core.text import one_line, parse_json
 from perdure.models.pool import read_bounded
+from perdure.models.providers import is_secure
 from perdure.models.proxy import proxy_for
-from perdure.server.sign_on import SignOn, is_secure, lacks_claims
+from perdure.server.sign_on import SignOn, lacks_claims
 
 TIMEOUT_S = 15
 MAX_BYTES = 2**20  # of one of the provider's answers

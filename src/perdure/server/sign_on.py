@@ -1,17 +1,16 @@
 """The settings of single sign-on, and the rules that turn a provider's claims into an identity."""
 
 import hashlib
-import ipaddress
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from typing import Any
-from urllib.parse import urlsplit
 
 from perdure.core.text import needs_extra, one_line
 from perdure.documents.settings import SettingsTable
 from perdure.errors import ConfigError, InputError
+from perdure.models.providers import is_secure
 from perdure.server.tokens import Identity
 
 ANY_DOMAIN = "*"
@@ -105,18 +104,6 @@ def sign_on_from_settings(settings: SettingsTable, **given: Any) -> SignOn | Non
         if name not in given and name not in table:
             raise table.error(f"single sign-on needs its {name}")
     return table.build(SignOn, "enabled", **given)
-
-
-def is_secure(url: object) -> bool:
-    """Return whether `url` uses TLS, or else stays on this machine."""
-    try:
-        parts = urlsplit(url if isinstance(url, str) else "")
-        host = parts.hostname or ""
-        if parts.scheme == "http":
-            return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-    return parts.scheme == "https" and bool(host)
 
 
 def lacks_claims(settings: SignOn, claims: Claims) -> bool:

@@ -13,13 +13,12 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from perdure.client.history import as_datetime
 from perdure.core.event import Content, Event, stored
 from perdure.core.log import KeyTaken
 from perdure.errors import NotFound
 from perdure.store.contract import Store
 from perdure.store.tenants import join_tenant, tenant_of
-from perdure.system.clock import DAY_MS, now_ms
+from perdure.system.clock import DAY_MS, as_datetime, now_ms
 from perdure.threads.inputs import checked_id
 
 TOKEN = "token"  # the kind of log

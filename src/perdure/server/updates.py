@@ -13,7 +13,7 @@ from typing import Any, Literal, get_args
 
 from msgspec import Struct
 
-from perdure.client.history import as_datetime, given_id
+from perdure.client.history import given_id
 from perdure.client.pending import Pending, pending_items
 from perdure.components.compaction.events import SummaryRefused
 from perdure.components.feedback import FeedbackGiven, Rating
@@ -32,6 +32,7 @@ from perdure.core.provider_tools import ProviderCall, WebPage
 from perdure.core.request import File, ToolCall
 from perdure.core.usage import Usage
 from perdure.runtime import children
+from perdure.system.clock import as_datetime
 from perdure.visibility.calls import asked_call, edited_arguments, outcome_of
 
 _SUMMARY = "summary:"  # starts the key of a side call for a summary

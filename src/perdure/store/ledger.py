@@ -7,7 +7,7 @@ however long the ledger is.
 """
 
 import contextlib
-from datetime import date, timedelta
+from datetime import timedelta
 from typing import Literal, cast
 
 from msgspec import Struct
@@ -17,13 +17,11 @@ from perdure.core.log import PROJECT, KeyTaken, LogInfo
 from perdure.core.spending import Spent
 from perdure.store.aggregate import LogName
 from perdure.store.contract import Store
-from perdure.system.clock import DAY_MS
+from perdure.system.clock import DAY_MS, FIRST_DAY
 
 LEDGER = "ledger"  # the kind of log
 
 Period = Literal["day", "month"]
-
-_EPOCH = date(1970, 1, 1)
 
 
 class Balance(Struct, frozen=True, omit_defaults=True):
@@ -78,11 +76,11 @@ def ledger_name(by: Literal["user", "tenant"], name: str) -> LogName:
 
 def period_end_ms(per: Period, at_ms: int) -> int:
     """Return the time at which the day or the month that holds `at_ms` ends, in UTC."""
-    day = _EPOCH + timedelta(at_ms // DAY_MS)
+    day = FIRST_DAY + timedelta(at_ms // DAY_MS)
     end = (
         day + timedelta(1) if per == "day" else (day.replace(day=1) + timedelta(31)).replace(day=1)
     )
-    return (end - _EPOCH).days * DAY_MS
+    return (end - FIRST_DAY).days * DAY_MS
 
 
 class Ledger:

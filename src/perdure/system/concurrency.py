@@ -51,7 +51,7 @@ def in_thread(
         on_return()
         become_idle()
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            loop.call_soon_threadsafe(_resolve, future, value, error)
+            loop.call_soon_threadsafe(resolve_future, future, value, error)
 
     try:
         inbox = _idle.pop()
@@ -62,7 +62,8 @@ def in_thread(
     return future
 
 
-def _resolve(future: asyncio.Future[Any], value: Any, error: BaseException | None) -> None:
+def resolve_future(future: asyncio.Future[Any], value: Any, error: BaseException | None) -> None:
+    """Give `future` its value or its error, on its own event loop, unless it was cancelled."""
     if future.cancelled():
         return
     if error is None:

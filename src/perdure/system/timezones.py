@@ -6,6 +6,7 @@ from functools import cache
 from zoneinfo import ZoneInfo, available_timezones
 
 from perdure.errors import ConfigError
+from perdure.system.clock import as_ms
 
 
 @cache
@@ -49,4 +50,4 @@ def span_ms(first: date, last: date, zone: str) -> range:
         datetime.combine(day, time(), ZoneInfo(zone) if zone else None)
         for day in (min(days), days[1] + timedelta(1))
     )
-    return range(round(1000 * start.timestamp()), round(1000 * stop.timestamp()))
+    return range(as_ms(start), as_ms(stop))

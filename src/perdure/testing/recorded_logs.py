@@ -19,6 +19,7 @@ from perdure.errors import PerdureError
 from perdure.runtime.children import ChildStarted
 from perdure.store.location import Location, locate, open_store
 from perdure.store.tenants import TenantJoined
+from perdure.system.clock import as_ms
 from perdure.system.concurrency import in_thread
 
 RecordingSource = Location | AsyncStore | BlockingStore
@@ -75,7 +76,7 @@ class Recording:
 
 
 def _time_ms(fields: dict[str, Any]) -> int:
-    return round(1000 * datetime.fromisoformat(fields["at"]).timestamp())
+    return as_ms(datetime.fromisoformat(fields["at"]))
 
 
 async def load_recording(source: RecordingSource, thread: str | None, user: str) -> Recording:

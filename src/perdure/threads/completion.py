@@ -1,7 +1,6 @@
 """Giving a deferred tool call its result. This needs the store, and not the agent."""
 
 import contextlib
-import re
 from typing import cast
 
 from perdure.core import events as ev
@@ -14,8 +13,6 @@ from perdure.runtime.folds import read_thread
 from perdure.store.contract import LogStatus, Store
 from perdure.system.clock import now_ms
 
-_CALL_ID = re.compile(r"call-([0-9]{1,10})-([0-9]{1,6})(?:-[0-9]{1,6})?")
-
 
 async def complete(store: Store, log: LogInfo, id: str, text: str, *, error: bool) -> bool:
     """Record the result of the call `id`. Return False if it had one already, which then stands."""
@@ -25,9 +22,9 @@ async def complete(store: Store, log: LogInfo, id: str, text: str, *, error: boo
             if asked.origin and asked.kind == "result" and id in (asked.ask, asked.origin.ask):
                 origin = await store.get_log(asked.origin.log)
                 return await complete(store, origin, asked.origin.ask, text, error=error)
-        if not (match := _CALL_ID.fullmatch(id)):
+        if not (call := CallRef.from_ask(id)):
             raise NotFound(f"{id[:80]!r} is not a call's id. Use the tool's ToolContext.id.")
-        result = ev.CallCompleted(int(match[1]), int(match[2]), error, text)
+        result = ev.CallCompleted(call.reply, call.index, error, text)
         earlier = await store.find(log.id, result.key())
         if earlier and not cast(ev.CallCompleted, earlier.event).timed_out:
             return False

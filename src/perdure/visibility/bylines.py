@@ -1,15 +1,16 @@
 """Telling a model who said something that it reads back from the store, and when."""
 
-from datetime import UTC, date, datetime
+from datetime import date
 
 from perdure.core import events as ev
 from perdure.core.event import Record, Words
+from perdure.system.clock import as_datetime
 
 _SPEAKERS = {ev.MessageReceived: "user", ev.ModelReplied: "assistant", ev.ToolReturned: "tool"}
 
 
 def day(at_ms: int) -> date:
-    return datetime.fromtimestamp(at_ms / 1000, UTC).date()
+    return as_datetime(at_ms).date()
 
 
 def byline(record: Record) -> str:

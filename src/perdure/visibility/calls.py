@@ -1,12 +1,10 @@
 """What became of a tool call, for the screens that show one."""
 
-import re
 from typing import Any
 
 from perdure.core import events as ev
 from perdure.core import exact_json
-
-_OWN_ASK = re.compile(r"call-([0-9]+)-([0-9]+)(?:-[0-9]+)?")  # a child's has a longer id
+from perdure.core.tool import CallRef
 
 LABELS = {
     "denied": "denied",
@@ -35,8 +33,8 @@ def outcome_of(result: ev.ToolReturned) -> ev.Outcome:
 
 def asked_call(ask: str) -> tuple[int, int] | None:
     """Return the reply's position and the index of the thread's own call that an ask is about."""
-    found = _OWN_ASK.fullmatch(ask)
-    return (int(found[1]), int(found[2])) if found else None
+    call = CallRef.from_ask(ask)
+    return (call.reply, call.index) if call else None
 
 
 def edited_arguments(decision: ev.Answered) -> dict[str, Any] | None:

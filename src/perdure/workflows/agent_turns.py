@@ -1,16 +1,15 @@
 """The step in which a workflow takes an agent's turn."""
 
-import contextlib
 import copy
 import dataclasses
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, cast
 
 import msgspec
 
 from perdure.agent.agent import Agent, TurnOptions
-from perdure.agent.children import ChildRunner
+from perdure.agent.children import BorrowedEngine, ChildRunner
 from perdure.agent.hosting import reply_to, spec_of
 from perdure.agent.reply import Reply
 from perdure.core import events as ev
@@ -21,41 +20,21 @@ from perdure.core.log import THREAD
 from perdure.core.workflow import Command, StepProgress
 from perdure.errors import ConfigError, InputError, NotFound, TurnFailed
 from perdure.runtime.awaiting import await_turn
-from perdure.runtime.engine import Engine, Engines
+from perdure.runtime.engine import Engines
 from perdure.runtime.outcomes import TurnRef
 from perdure.store.contract import Store
 from perdure.threads import submit
 from perdure.workflows.values import digest_of, encode_error
 
 
-class EngineOnStore:
-    """The engine of an agent or a workflow on the store of the log that awaits it.
-
-    Unless it is being served, it stays open for as long as that log's own engine does. A served one
-    is not held, since it may be that very engine, which could then never close.
-    """
+class EngineOnStore(BorrowedEngine):
+    """The engine of an agent or a workflow that a run awaits. A served one is used as it is."""
 
     def __init__(self, engines: Engines, store: Store) -> None:
-        own = engines.current()
-        is_there = own is not None and own.serving and own.store.identity == store.identity
-        spec = engines.spec
-        self.engines = (
-            engines if is_there else Engines(dataclasses.replace(spec, store=store), ChildRunner)
-        )
-        self._original = spec
-        self._cleanup = contextlib.AsyncExitStack()
-        self._kept: Engine | None = None
-
-    @contextlib.asynccontextmanager
-    async def open(self) -> AsyncIterator[Engine]:
-        """Give the engine, with its models resolved."""
-        async with self.engines.open() as engine:
-            if self._kept is None and self.engines.spec is not self._original:
-                self._kept = engine
-                await self._cleanup.enter_async_context(self.engines.open())
-            await engine.resolve_models()
-            self._original.models = engine.spec.models
-            yield engine
+        own, spec = engines.current(), engines.spec
+        if not (own and own.serving and own.store.identity == store.identity):
+            engines = Engines(dataclasses.replace(spec, store=store), ChildRunner)
+        super().__init__(spec, engines)
 
     async def aclose(self) -> None:
         async with self._cleanup:

@@ -4,7 +4,7 @@ import asyncio
 import functools
 import uuid
 from collections.abc import Awaitable, Callable, Coroutine, Generator
-from datetime import UTC, datetime
+from datetime import datetime
 from random import Random
 from typing import Any, Protocol, TypeVar, overload
 
@@ -15,6 +15,7 @@ from perdure.core import exact_json
 from perdure.core.workflow import Command
 from perdure.errors import ConfigError
 from perdure.runtime.execution import Execution
+from perdure.system.clock import as_datetime
 from perdure.threads.inputs import checked_id
 from perdure.workflows.agent_turns import agent_command
 from perdure.workflows.steps import StepFunction
@@ -140,7 +141,7 @@ class WorkflowContext:
 
     def now(self) -> datetime:
         """Return when the latest step ended, or else when the run began, in UTC."""
-        return datetime.fromtimestamp(self._execution.now_ms / 1000, UTC)
+        return as_datetime(self._execution.now_ms)
 
     def uuid(self) -> uuid.UUID:
         """Return a new random UUID, which is the same in each replay."""

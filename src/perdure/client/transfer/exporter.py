@@ -7,7 +7,6 @@ from typing import Any
 
 from perdure.client.history import (
     TranscriptItem,
-    as_datetime,
     as_message_event,
     event_row,
     find_thread,
@@ -23,6 +22,7 @@ from perdure.runtime.folds import read_thread
 from perdure.store.contract import Store
 from perdure.store.objects import ObjectLost
 from perdure.store.tenants import USER
+from perdure.system.clock import as_datetime
 from perdure.threads.inputs import checked_id
 from perdure.visibility.allowed import ALLOWED
 from perdure.visibility.viewer import scan_shown

@@ -23,6 +23,7 @@ from perdure.core.text import (
     clean,
     clean_json,
     clip,
+    counted,
     describe,
     did_you_mean,
     estimate_generously,
@@ -41,7 +42,7 @@ from perdure.models.attachments import Attachment, PreparedFiles, files_over_lim
 from perdure.models.embedder import Embedder, as_embedder
 from perdure.models.exact_numbers import with_exact_numbers
 from perdure.models.model import Models, as_models
-from perdure.models.providers import IMAGES
+from perdure.models.providers import IMAGES, is_http
 from perdure.models.schemas import Schema, as_meant, map_long_numbers, untitled
 from perdure.redaction import (
     HIDDEN,
@@ -107,6 +108,7 @@ __all__ = [
     "clean_json",
     "clip",
     "context_outside_a_turn",
+    "counted",
     "credential_from",
     "dates",
     "day",
@@ -126,6 +128,7 @@ __all__ = [
     "holds_secret",
     "identifiers_in",
     "in_thread",
+    "is_http",
     "is_interruption",
     "is_set_aside",
     "load",

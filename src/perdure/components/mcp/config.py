@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from perdure.components.contract import UserFunction
-from perdure.components.contract.toolkit import clean, mask, mask_values
+from perdure.components.contract.toolkit import clean, is_http, mask, mask_values
 from perdure.errors import ConfigError
 
 # Results use a higher minimum, since masking every "true" and "8080" would garble them.
@@ -115,12 +115,9 @@ def _checked_mapping(
 
 def _url_secrets(url: str) -> list[str]:
     """Return the URL's password and query values. Raises ConfigError if it is no HTTP URL."""
-    try:
-        parts = urlsplit(url) if isinstance(url, str) else None
-    except ValueError:
-        parts = None
-    if not (parts and parts.scheme in ("http", "https") and parts.hostname):
+    if not (isinstance(url, str) and is_http(url)):
         raise ConfigError("MCP's url must start with http:// or https://, and name a host.")
+    parts = urlsplit(url)
     password = parts.password or ""
     return [
         password,

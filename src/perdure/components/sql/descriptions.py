@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import Any
 
-from perdure.components.contract.toolkit import clean
+from perdure.components.contract.toolkit import clean, counted
 from perdure.components.sql.catalogue import TableRef
 from perdure.components.sql.export import as_text
 from perdure.components.sql.job import QueryJob, read_errors
@@ -121,11 +121,6 @@ def fitting(items: Sequence[str], max_chars: int, gap: int = 1) -> list[str]:
     """Return the leading items that fit in `max_chars`, with `gap` characters after each."""
     ends = accumulate(len(item) + gap for item in items)
     return [item for item, end in zip(items, ends, strict=True) if end <= max_chars]
-
-
-def counted(number: int, noun: str) -> str:
-    """Return `number` with `noun`, as in "1 row" or "1,200 rows"."""
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def _notes(notes: Sequence[str]) -> list[str]:

@@ -3,7 +3,7 @@
 from html import escape
 
 from perdure.components.contract import Logs
-from perdure.components.contract.toolkit import day
+from perdure.components.contract.toolkit import counted, day
 from perdure.components.stories.blocks import load_results, markdown_parser
 from perdure.components.stories.render import to_html
 from perdure.components.stories.story_index import SavedVersion
@@ -55,7 +55,7 @@ async def render_page(logs: Logs, owner: str, version: SavedVersion) -> str:
     """Return the page for a `version` of `owner`'s story, with its results' queries at the foot."""
     results = await load_results(logs, owner, version.text)
     queries = (
-        f'<div id="{id}"><p>[{id}] {_rows(result.row_count)}, of {day(result.at_ms)}</p>'
+        f'<div id="{id}"><p>[{id}] {counted(result.row_count, "row")}, of {day(result.at_ms)}</p>'
         f"<pre>{escape(result.sql)}</pre></div>"
         for id, result in results.items()
     )
@@ -67,10 +67,6 @@ async def render_page(logs: Logs, owner: str, version: SavedVersion) -> str:
         number=version.number,
         day=day(version.at_ms),
     )
-
-
-def _rows(count: int) -> str:
-    return "1 row" if count == 1 else f"{count:,} rows"
 
 
 def first_heading(text: str) -> str:

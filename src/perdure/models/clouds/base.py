@@ -17,13 +17,12 @@ from dataclasses import dataclass, field
 from functools import partial
 from importlib import import_module
 from typing import Any, ClassVar
-from urllib.parse import urlsplit
 
 from perdure.core.request import Failure, Settings
 from perdure.core.text import needs_extra
 from perdure.errors import ConfigError
 from perdure.models.failures import tls_failure
-from perdure.models.providers import LOOPBACK, Provider
+from perdure.models.providers import Provider, is_secure
 from perdure.system.concurrency import in_thread
 
 _REGION = re.compile(r"[a-z0-9]+(-[a-z0-9]+)*")
@@ -99,8 +98,7 @@ class Cloud(ABC):
         self, url: str, parts: Sequence[bytes], timeout_s: float, refused: Signature | None = None
     ) -> Signature | Failure:
         """Sign a request. After a signature that was `refused`, the credentials are read anew."""
-        address = urlsplit(url)
-        if address.scheme != "https" and address.hostname not in LOOPBACK:
+        if not is_secure(url):
             detail = "would send the cloud's credentials unencrypted. Use https in base_url."
             return Failure("auth_failed", detail, "fall_back")
         try:

@@ -6,12 +6,12 @@ from typing import Literal, cast
 
 from perdure.channels.deliveries import State
 from perdure.channels.outbox import progress
-from perdure.client.history import as_datetime
 from perdure.core.log import PROJECT, THREAD, LogInfo
 from perdure.project.automations import runs
 from perdure.project.automations.runs import Ending, RunClaimed
 from perdure.project.automations.settings import Automation
 from perdure.store.contract import GONE, Store
+from perdure.system.clock import as_datetime
 
 RECENT_RUNS = 10
 EVENTS_PER_RUN = 4  # with an erasure

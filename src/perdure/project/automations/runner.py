@@ -18,7 +18,6 @@ from perdure.channels.deliveries import DeliveryOwed, Destination
 from perdure.channels.outbox import Outbox
 from perdure.channels.outcomes import TurnSummary, summary_of
 from perdure.channels.slack.poster import SLACK, SlackPoster
-from perdure.client.history import as_datetime
 from perdure.components.titles import MAX_CHARS, Titled
 from perdure.core.event import Record, Source
 from perdure.core.log import PROJECT, THREAD, KeyTaken, LogInfo, SourceErased
@@ -30,7 +29,7 @@ from perdure.project.automations.settings import Automation, Automations
 from perdure.project.project import Project
 from perdure.runtime.engine import Engine
 from perdure.store.contract import LogStatus
-from perdure.system.clock import now_ms
+from perdure.system.clock import as_datetime, now_ms
 from perdure.threads.inputs import checked_message
 from perdure.threads.signals import RUN_TURN
 from perdure.workflows.context import WorkflowContext

@@ -7,12 +7,12 @@ thread.
 
 from typing import Literal, cast
 
-from perdure.client.history import as_datetime
 from perdure.core.event import Content, Event, Record, stored
 from perdure.core.log import PROJECT, LogInfo, Logs
 from perdure.errors import Conflict
 from perdure.store.aggregate import Aggregate, LogState
 from perdure.store.contract import Store
+from perdure.system.clock import as_datetime
 from perdure.workflows.internal import store_internal_run
 
 AUTOMATION = "automation"  # the kind of log

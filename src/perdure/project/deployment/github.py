@@ -18,7 +18,7 @@ from msgspec import Struct
 
 from perdure.core.text import clean, clip, one_line
 from perdure.errors import ConfigError, PerdureError
-from perdure.models.providers import LOOPBACK
+from perdure.models.providers import is_secure
 from perdure.models.proxy import proxy_for
 from perdure.project.deployment.git import Repository
 from perdure.project.deployment.settings import deploy_settings, is_name
@@ -70,9 +70,8 @@ class _Settings:
             raise ConfigError('write repository as "owner/name"')
         if self.base is not None and not is_name(self.base):
             raise ConfigError(f'base is {self.base!r}, and must be a name such as "main"')
-        url = urlsplit(str(self.api_url or API_URL))
-        local = url.scheme == "http" and url.hostname in LOOPBACK
-        if not (local or url.scheme == "https") or not url.hostname or "@" in url.netloc:
+        url = str(self.api_url or API_URL)
+        if not is_secure(url) or "@" in urlsplit(url).netloc:
             raise ConfigError('write api_url as "https://HOST/api/v3", with no password in it')
 
 

@@ -14,7 +14,6 @@ from typing import Self
 
 from msgspec import Struct
 
-from perdure.client.history import as_datetime
 from perdure.core.event import ERASED, Content, Event, Record, stored
 from perdure.core.log import PROJECT, LogInfo, Logs
 from perdure.core.text import clean
@@ -23,6 +22,7 @@ from perdure.errors import ConfigError, Conflict, InputError, NotFound
 from perdure.project.deployment.settings import deploy_settings
 from perdure.project.project import Project
 from perdure.store.aggregate import Aggregate, LogName, LogState
+from perdure.system.clock import as_datetime
 from perdure.system.concurrency import in_thread
 
 KIND = "revisions"

@@ -12,13 +12,13 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from perdure.audit.usage_totals import Totals, UsageRecorded
-from perdure.client.history import as_datetime
 from perdure.core.event import ERASED, Content, Event, Record, Source, stored
 from perdure.core.log import PROJECT, Logs, SourceErased
 from perdure.core.text import clean, one_line
 from perdure.errors import NotFound
 from perdure.store.aggregate import Aggregate, LogState
 from perdure.store.contract import Store
+from perdure.system.clock import as_datetime
 
 EVALS = "evals"  # the kind of log
 

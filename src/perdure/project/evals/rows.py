@@ -11,9 +11,8 @@ from datetime import datetime, time
 from decimal import ROUND_HALF_UP, Context, Decimal
 from typing import Any
 
-from perdure.components.sql.descriptions import counted
 from perdure.components.sql.export import as_text
-from perdure.core.text import one_line
+from perdure.core.text import counted, one_line
 
 DIGITS = 10  # sums of floats differ in their last digits with the order of adding
 MAX_TRIES = 10_000  # pairings of columns

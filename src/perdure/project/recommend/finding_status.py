@@ -22,7 +22,7 @@ from perdure.project.recommend.finding_index import (
     read_findings,
     update_findings,
 )
-from perdure.system.clock import now_ms
+from perdure.system.clock import as_ms, now_ms
 from perdure.system.concurrency import in_thread
 
 _RATINGS = {"complaint": "down", "praise": "up"}
@@ -131,7 +131,7 @@ async def changed_ms(project: Project, logs: Logs, paths: Collection[str]) -> in
     history = await revisions.read_revisions(logs)
     for revision in reversed(history.revisions) if revisions.revision_loader(project) else ():
         if any(path in paths for path, _ in revision.changes.listed()):
-            return round(revision.at.timestamp() * 1000)
+            return as_ms(revision.at)
 
     def on_disk() -> int:
         try:

@@ -7,7 +7,6 @@ from typing import Literal, cast
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from perdure.client.history import as_datetime
 from perdure.core import events as core
 from perdure.core.event import ERASED
 from perdure.core.log import PROJECT, THREAD
@@ -26,6 +25,7 @@ from perdure.project.recommend.finding_index import (
 )
 from perdure.project.recommend.review import summary, thread_of
 from perdure.store.contract import Store
+from perdure.system.clock import as_datetime
 from perdure.system.concurrency import in_thread
 
 _ERASED = Diagnosis(*[ERASED] * 6)

@@ -12,7 +12,7 @@ import msgspec
 from msgspec import Struct, field
 from msgspec.structs import asdict
 
-from perdure.client.history import as_datetime, as_message_event
+from perdure.client.history import as_message_event
 from perdure.components.contract.tools import READS, ComponentTool
 from perdure.core import events as core
 from perdure.core.component import Component, Moment, ToolRequest, Work
@@ -31,6 +31,7 @@ from perdure.project.recommend.events import Diagnosis, Edit, EvidenceCited, Kin
 from perdure.project.recommend.finding_index import FindingIndex, impact
 from perdure.project.recommend.reconciliation import citable, fingerprint, resolve
 from perdure.project.recommend.settings import RecommendSettings
+from perdure.system.clock import as_datetime
 from perdure.system.concurrency import in_thread
 
 MAX_LISTED = 200  # files, and earlier findings

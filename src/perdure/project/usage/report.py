@@ -21,14 +21,13 @@ from perdure.audit.usage_totals import (
     Totals,
     purpose_of,
 )
-from perdure.client.history import as_datetime
 from perdure.core.log import PROJECT, THREAD, LogInfo
 from perdure.errors import InputError, NotFound
 from perdure.project.evals.results import EVALS
 from perdure.store.aggregate import Aggregate
 from perdure.store.contract import PAGE, Store
 from perdure.store.tenants import tenant_of
-from perdure.system.clock import DAY_MS, now_ms
+from perdure.system.clock import DAY_MS, FIRST_DAY, as_datetime, now_ms
 
 DEFAULT_DAYS = 30
 MAX_DAYS = 3660
@@ -37,8 +36,6 @@ NO_TENANT = "(none)"
 
 Dimension = Literal["day", "tenant", "user", "model", "purpose"]
 DIMENSIONS: tuple[Dimension, ...] = get_args(Dimension)
-
-_EPOCH = date(1970, 1, 1)
 
 
 class UsagePeriod(NamedTuple):
@@ -103,7 +100,7 @@ def period(days: int | None, since: date | None, until: date | None) -> UsagePer
         raise InputError(f"The first day, {since}, is after the last day, {last}.")
     if count > MAX_DAYS:
         raise InputError("That period is over ten years long. Choose a shorter one.")
-    if last < _EPOCH:
+    if last < FIRST_DAY:
         raise InputError(f"There is no usage as early as {last}. Choose a later last day.")
     return UsagePeriod(last - timedelta(count - 1), last)
 
@@ -120,7 +117,7 @@ async def read_usage(
     store: Store, span: UsagePeriod, user: str | None = None, tenant: str | None = None
 ) -> dict[UsageKey, Totals]:
     """Return the usage in `store` during `span`, of one `user`, of one `tenant` or of all."""
-    first, last = ((day - _EPOCH).days for day in span)
+    first, last = ((day - FIRST_DAY).days for day in span)
     logs = [
         log
         for kind in (THREAD, EVALS, SPENDING)
@@ -144,7 +141,7 @@ async def read_usage(
             tally = await Aggregate(store, Tally, log.id).load(log, keep=position < MAX_TALLIES)
             for line, totals in tally.lines.items():
                 if first <= line.day <= last:
-                    day, purpose = _EPOCH + timedelta(line.day), purpose_of(log, line.purpose)
+                    day, purpose = FIRST_DAY + timedelta(line.day), purpose_of(log, line.purpose)
                     found[UsageKey(day, owner, line.model, purpose, group)] += totals
     return found
 
@@ -163,7 +160,7 @@ def grouped(usage: dict[UsageKey, Totals], by: Sequence[Dimension]) -> list[Usag
     for values, totals in groups.items():
         named = {str(name): _shown(str(value)) for name, value in zip(by, values, strict=True)}
         rows.append(usage_row(totals, **named))
-    return sorted(rows, key=lambda r: (r.day or _EPOCH, -r.known_cost, -r.input_tokens, str(r)))
+    return sorted(rows, key=lambda r: (r.day or FIRST_DAY, -r.known_cost, -r.input_tokens, str(r)))
 
 
 def usage_row(totals: Totals, **names: str) -> UsageRow:

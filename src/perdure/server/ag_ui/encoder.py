@@ -5,7 +5,6 @@ Every id derives from the log, so a run that is made again names the same messag
 
 from collections.abc import Iterator
 
-from perdure.client.history import as_datetime
 from perdure.components.plan import PlanUpdated
 from perdure.core import events as ev
 from perdure.core.event import Record
@@ -20,7 +19,7 @@ from perdure.server.ag_ui.client_messages import ClientMessages, Role
 from perdure.server.ag_ui.request import ContentPart, Json, PartSource, RunMessage
 from perdure.server.previews import AnswerPreview
 from perdure.server.routing import segment
-from perdure.system.clock import now_ms
+from perdure.system.clock import as_datetime, now_ms
 from perdure.visibility.calls import asked_call, edited_arguments
 from perdure.visibility.viewer import Viewer
 

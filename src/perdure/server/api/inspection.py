@@ -7,7 +7,6 @@ from msgspec import Struct
 
 from perdure.audit.explain import Omission, Part, StepDecision
 from perdure.audit.usage_totals import thread_totals
-from perdure.client.history import as_datetime
 from perdure.core import events as ev
 from perdure.core.log import LogInfo
 from perdure.core.usage import Usage
@@ -16,6 +15,7 @@ from perdure.runtime.resolved_models import label_of
 from perdure.server.access import UserRequest
 from perdure.server.routing import PAGE_ITEMS, Cursor, Id, Limit, Number, Page, RouteGroup, paged
 from perdure.store.contract import Store
+from perdure.system.clock import as_datetime
 
 route = RouteGroup("Inspection")
 

@@ -5,12 +5,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from perdure.client.history import as_datetime
 from perdure.core.spending import Spent
 from perdure.server.access import UserRequest
 from perdure.server.routing import Page, RouteGroup
 from perdure.store.ledger import Ledger, ledger_name, period_end_ms
-from perdure.system.clock import now_ms
+from perdure.system.clock import as_datetime, now_ms
 
 route = RouteGroup("Usage")
 

@@ -13,7 +13,7 @@ from starlette.responses import Response
 from perdure.agent.hosting import spec_of
 from perdure.agent.reply import Receipt
 from perdure.agent.thread import require_agent
-from perdure.client.history import Message, PageStart, as_datetime, read_page
+from perdure.client.history import Message, PageStart, read_page
 from perdure.client.operator_access import is_shared
 from perdure.client.pending import Pending
 from perdure.client.search import Hit
@@ -43,6 +43,7 @@ from perdure.server.routing import (
     paged,
 )
 from perdure.server.update_stream import Bookmark, follow
+from perdure.system.clock import as_datetime
 from perdure.threads import submit
 from perdure.threads.inputs import checked_id
 

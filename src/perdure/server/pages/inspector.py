@@ -7,7 +7,6 @@ from typing import NamedTuple
 from starlette.responses import Response
 
 from perdure.audit.usage_totals import Totals, thread_totals
-from perdure.client.history import as_datetime
 from perdure.client.store import AsyncStore
 from perdure.client.timeline import describe, type_name
 from perdure.core import events as ev
@@ -19,6 +18,7 @@ from perdure.server.api.operator_access import list_shared_threads
 from perdure.server.api.threads import thread_row
 from perdure.server.pages.render import address, page
 from perdure.server.routing import Cursor, Id, Number, RouteGroup
+from perdure.system.clock import as_datetime
 from perdure.visibility.viewer import scan_shown
 
 route = RouteGroup("Pages")

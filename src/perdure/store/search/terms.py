@@ -7,11 +7,11 @@ import re
 import threading
 import unicodedata
 import zlib
-from datetime import date, timedelta
+from datetime import timedelta
 from functools import lru_cache
 from typing import NamedTuple
 
-from perdure.system.clock import DAY_MS
+from perdure.system.clock import DAY_MS, FIRST_DAY
 from perdure.system.dates import MONTHS
 
 _VERSION = 5
@@ -110,7 +110,7 @@ def label_terms(speaker: str, at_ms: int) -> list[str]:
 
 @lru_cache(maxsize=64)
 def _labels(speaker: str, days: int) -> list[str]:
-    day = date(1970, 1, 1) + timedelta(days)
+    day = FIRST_DAY + timedelta(days)
     month = MONTHS[day.month - 1]
     dated = [*text_terms(f"{day.day} {month} {day.year}"), day.isoformat()]
     return [SPEAKER + term for term in text_terms(speaker)] + [DATE + term for term in dated]

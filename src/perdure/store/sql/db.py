@@ -16,6 +16,8 @@ from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator,
 from contextlib import AbstractContextManager
 from typing import Any, Generic, Protocol, TypeVar
 
+from perdure.system.concurrency import resolve_future
+
 T = TypeVar("T")
 
 LAST_SEQ = 0xFFFFFFFF
@@ -129,15 +131,9 @@ def deliver(outcomes: list[OperationResult]) -> None:
         by_loop.setdefault(outcome[0].get_loop(), []).append(outcome)
     for loop, own in by_loop.items():
         with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is waiting
-            loop.call_soon_threadsafe(resolve, own)
+            loop.call_soon_threadsafe(_resolve_all, own)
 
 
-def resolve(outcomes: list[OperationResult]) -> None:
-    """Resolve the futures of `outcomes`, on their own event loop."""
-    for future, value, error in outcomes:
-        if future.cancelled():
-            continue
-        if error is None:
-            future.set_result(value)
-        else:
-            future.set_exception(error)
+def _resolve_all(outcomes: list[OperationResult]) -> None:
+    for outcome in outcomes:
+        resolve_future(*outcome)

@@ -32,7 +32,7 @@ from perdure.store.sql.erasure import OWNED
 from perdure.store.sql.index import SearchIndex
 from perdure.store.sql.rows import as_rows, copy_prefix, insert
 from perdure.store.sql.scrub import Scrubber
-from perdure.system.clock import now_ms
+from perdure.system.clock import END_OF_TIME_MS, now_ms
 
 T = TypeVar("T")
 
@@ -169,7 +169,9 @@ class SqlStore(Store):
             "AND head > 0 AND parent = '' AND (updated_ms, id) < (?, ?) "
             "ORDER BY updated_ms DESC, id DESC LIMIT ?"
         )
-        return await self._having(clause, *(after or (2**62, "")), limit, kind=kind, owner=owner)
+        return await self._having(
+            clause, *(after or (END_OF_TIME_MS, "")), limit, kind=kind, owner=owner
+        )
 
     async def busy_logs(self, kind: str, owner: str | None) -> list[LogInfo]:
         return await self._having("AND status != 'idle'", kind=kind, owner=owner or None)

@@ -17,10 +17,11 @@ from typing import Any, TypeVar
 
 from perdure.errors import StoreClosed
 from perdure.store.contract import UncancellableWrite
-from perdure.store.sql.db import OperationResult, Unsynced, deliver, resolve
+from perdure.store.sql.db import OperationResult, Unsynced, deliver
 from perdure.store.sqlite.connection import SqliteConnection
 from perdure.store.sqlite.faults import explain
 from perdure.store.sqlite.schema import execute_when_free
+from perdure.system.concurrency import resolve_future
 
 POLL_S = 0.05
 MAX_GROUP = 256
@@ -181,7 +182,7 @@ class Reader(_ConnectionThread):
         finally:
             self._in_use.release()
         # The caller still yields to the event loop, so a run of look-ups cannot starve it.
-        future.get_loop().call_soon(resolve, [outcome])
+        future.get_loop().call_soon(resolve_future, *outcome)
         return future
 
     def _answer(self, operation: Operation, future: asyncio.Future[Any]) -> OperationResult:
