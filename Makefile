@@ -15,7 +15,7 @@ test: .venv/dev.stamp  ## The quick tests: no network, no key, no model.
 CASES ?= 1
 test-postgres: .venv/dev.stamp  ## The feature tests again, on PostgreSQL. CASES=0 runs all cases.
 	@$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -q -rfEs -n 2 --store postgres --cases $(CASES) $(ARGS)
+	$(BIN)/pytest -q -rfEs -n 2 --store postgres -m "not slow or slow(any_store=True)" --cases $(CASES) $(ARGS)
 
 test-slow: .venv/dev.stamp  ## Real models, which are downloaded once, fresh installs, S3 and outages.
 	$(BIN)/pytest -q -rfEs -n 2 -m "slow and not local_model" --timeout 900 $(ARGS)

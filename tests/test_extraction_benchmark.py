@@ -77,6 +77,7 @@ def test_the_conversations_are_balanced_and_well_formed():
                 assert group and all(word and word == word.casefold() for word in group)
 
 
+@pytest.mark.slow(any_store=True)
 def test_a_perfect_extractor_scores_full_marks():
     chosen = CONVERSATIONS[::3]
     results = {c["id"]: run.play(c, perfect(c)) for c in chosen}

@@ -67,6 +67,7 @@ def test_forget_asks_again_when_more_has_appeared_since_its_question(agent, fold
 
 
 @pytest.mark.sqlite
+@pytest.mark.slow(any_store=True)
 def test_an_unfinished_deletion_fails_and_says_how_it_ends(agent, folder, store):
     with reading(store):
         ran = folder.perdure("delete", "--user=ada", "--thread=t", "--yes")

@@ -168,6 +168,7 @@ def test_a_broken_embedder_leaves_search_by_words_and_one_warning(store, api, ca
     assert "hunter2" not in caplog.text
 
 
+@pytest.mark.slow(any_store=True)
 def test_an_embedder_that_hangs_costs_no_turn(store, make, api):
     released = threading.Event()
     api.before = lambda _: released.wait()

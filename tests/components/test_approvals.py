@@ -228,6 +228,7 @@ def test_a_turn_that_waited_keeps_the_output_type_that_it_was_sent_with(make):
     ("options", "asks_first", "asks_again"),
     [("approval=True", 1, 1), ("approval=True, on_crash='rerun'", 1, 0), ("on_crash='ask'", 0, 1)],
 )
+@pytest.mark.slow(any_store=True)
 def test_a_crash_inside_a_call_asks_again_unless_the_tool_says_otherwise(
     folder, options, asks_first, asks_again
 ):

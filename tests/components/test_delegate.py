@@ -127,6 +127,7 @@ def test_approvals_pass_up_through_two_generations_and_other_children_go_on(make
     assert "paid 5" in output and "denied" in output and output.endswith("free") and paid == [5]
 
 
+@pytest.mark.slow(any_store=True)
 def test_a_child_runs_a_tool_once_across_a_crash_a_wait_and_a_restart(folder):
     folder.write("""
         def a() -> str:

@@ -75,6 +75,7 @@ async def test_a_hung_extraction_is_waited_for_once_and_not_on_every_turn(make, 
     assert min(taken[2:]) < 1
 
 
+@pytest.mark.slow(any_store=True)
 def test_a_restart_does_not_renew_the_wait_for_a_hung_extraction(make):
     def start(catch_up_s, follow_up_s):
         limits = Limits(follow_up_s=follow_up_s)
@@ -85,6 +86,7 @@ def test_a_restart_does_not_renew_the_wait_for_a_hung_extraction(make):
     assert min(asyncio.run(seconds(start(2, follow_up_s=0), thread)) for thread in "uv") < 1
 
 
+@pytest.mark.slow(any_store=True)
 async def test_the_time_since_a_crash_does_not_count_against_an_extraction(make, folder):
     folder.write("""
         agent = Agent(ScriptedModel(["ok"], side=lambda _: die()), components=[Memory()])
@@ -98,6 +100,7 @@ async def test_the_time_since_a_crash_does_not_count_against_an_extraction(make,
     assert "Has tea" in turns(model)[0].text
 
 
+@pytest.mark.slow(any_store=True)
 async def test_turns_wait_again_once_the_extractor_has_recovered(make, store):
     recovered = asyncio.Event()
 

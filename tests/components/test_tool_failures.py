@@ -156,6 +156,7 @@ def test_an_exit_in_a_subtask_does_not_end_a_server(folder):
     )
 
 
+@pytest.mark.slow(any_store=True)
 def test_an_exit_that_cannot_be_caught_counts_as_a_death(folder):
     folder.write(SERVER)
     served = [folder.run("app.py", "callback") for _ in range(4)]

@@ -21,6 +21,7 @@ def outbox(folder):
 
 
 @pytest.mark.parametrize("database", ["sqlite", pytest.param("postgres", marks=pytest.mark.slow)])
+@pytest.mark.slow(any_store=True)
 async def test_no_crash_changes_the_report_or_sends_it_twice(request, monkeypatch, database):
     monkeypatch.delenv("PERDURE_MODEL", raising=False)
     server = request.getfixturevalue("fresh_schema") if database == "postgres" else None

@@ -93,6 +93,7 @@ async def test_each_tenants_requests_have_its_own_key_and_no_card(tmp_path, serv
     assert "on the card [card]" in str(server.bodies) and CARD not in str(server.bodies)
 
 
+@pytest.mark.slow(any_store=True)
 async def test_no_crash_doubles_or_loses_the_refund_or_leaves_the_card():
     async def scenario(agent):
         turn = {"thread": "t", "user": "acme/ann", "tenant": "acme", "message_id": "m"}

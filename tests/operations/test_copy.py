@@ -80,6 +80,7 @@ def goes_on(cli, store):
     cli("verify", "--store", store)
 
 
+@pytest.mark.slow(any_store=True)
 def test_a_store_goes_to_postgres_and_back_unchanged_and_each_copy_goes_on(
     cli, source, fresh_schema, tmp_path
 ):

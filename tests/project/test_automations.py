@@ -325,6 +325,7 @@ def names(monkeypatch):
     return names
 
 
+@pytest.mark.slow(any_store=True)
 async def test_a_run_finishes_once_whichever_commit_its_process_dies_at(scene, hook, names):
     async def life(path, fatal):
         names.clear()

@@ -130,6 +130,7 @@ def test_a_finished_turn_is_returned_from_the_store_with_no_request(folder):
 @pytest.mark.parametrize(
     ("policy", "runs", "seen"), [("rerun", 2, "sent"), ("report", 1, "unknown")]
 )
+@pytest.mark.slow(any_store=True)
 def test_a_call_cut_short_is_rerun_or_reported_by_its_policy(folder, policy, runs, seen):
     folder.write("""
         @tool(on_crash=sys.argv[1])
@@ -158,6 +159,7 @@ def test_another_message_after_a_crash_waits_for_the_open_turn_and_can_be_compac
     assert [edit.reason for edit in events(store, "t", ev.EntriesClipped)] == ["old result"]
 
 
+@pytest.mark.slow(any_store=True)
 def test_a_call_that_keeps_killing_the_process_is_reported_and_its_neighbours_are_not(folder):
     folder.write("""
         async def saved() -> str:
@@ -188,6 +190,7 @@ def test_a_call_that_keeps_killing_the_process_is_reported_and_its_neighbours_ar
     assert (deaths, Counter(folder.lines())) == (3, {"killer": 3, "saved": 1, "innocent": 2})
 
 
+@pytest.mark.slow(any_store=True)
 def test_three_crashes_in_one_request_fail_the_turn_and_sending_it_again_starts_afresh(folder):
     folder.write("""
         first = ScriptedModel(lambda _: die() if trace("first") <= 3 else "ok", name="first")

@@ -117,6 +117,7 @@ def echo(request):
     return request.messages[-1]["content"]
 
 
+@pytest.mark.slow(any_store=True)
 async def test_the_official_client_asks_a_real_process_whose_agent_prints(folder, store):
     folder.write(NOISY)
     async with launched(folder) as call:

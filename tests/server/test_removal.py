@@ -80,6 +80,7 @@ async def test_a_preview_of_no_single_thing_is_refused(host, query):
 
 
 @pytest.mark.sqlite
+@pytest.mark.slow(any_store=True)
 async def test_an_unfinished_removal_shows_as_that_until_it_has_finished_by_itself(host, store):
     ada = await (await host(["Hello."])).user("ada")
     await ada.say("t", "zqsecret")

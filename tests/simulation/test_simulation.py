@@ -47,7 +47,7 @@ def run(seeds, kind=World):
 
 
 def test_the_promises_hold_under_faults():
-    counts = run(range(40))
+    counts = run(range(20))
     assert counts["fault: crash"] and counts["fault: lost lease"] and counts["event: PrefixCut"]
 
 
@@ -80,7 +80,7 @@ def test_the_printed_command_replays_a_seed_in_another_process(seed):
 
 @pytest.mark.slow
 def test_the_promises_hold_in_hundreds_of_runs_that_meet_every_fault():
-    counts = run(range(40, 540))
+    counts = run(range(20, 540))
     wanted = [f"action: {name}" for name in ACTIONS] + [f"fault: model: {name}" for name in FAULTS]
     wanted += [f"fault: store error {when} a commit" for when in ("before", "after")]
     wanted += [f"fault: component: {name}" for name in faulty.FAULTS]

@@ -128,6 +128,7 @@ async def test_a_name_that_postgresql_cannot_index_is_refused_as_input(place, fi
 
 
 @pytest.mark.parametrize("by", ["a notice", "looking"])
+@pytest.mark.slow(any_store=True)
 async def test_a_follower_catches_up_after_its_connections_are_killed(
     place, reopen, monkeypatch, by
 ):

@@ -125,6 +125,7 @@ async def test_concurrent_appends_share_commits(tmp_path, monkeypatch):
     await store.close()
 
 
+@pytest.mark.slow(any_store=True)
 def test_processes_that_create_a_store_together_all_succeed(folder, store):
     folder.write("Agent(ScriptedModel(['hi'])).run_sync('hello', thread=sys.argv[1])")
     children = [folder.start("app.py", n) for n in range(5)]

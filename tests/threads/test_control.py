@@ -47,6 +47,7 @@ async def test_a_cancel_keeps_partial_text_out_of_the_models_view(make, serve):
     assert "Half" not in model.requests[0].text
 
 
+@pytest.mark.slow(any_store=True)
 def test_the_command_cancels_a_turn_in_another_process_or_in_none(folder, store):
     folder.write("""
         async def slow() -> str:

@@ -266,6 +266,7 @@ def test_a_mistake_in_a_workflow_is_named(flow, body, said):
         ("retries=1", "", 2, "sent"),
     ],
 )
+@pytest.mark.slow(any_store=True)
 def test_a_step_that_a_crash_cut_short_runs_again_only_if_allowed(
     folder, db, options, decide, sent, output
 ):
