@@ -141,7 +141,10 @@ class WorkflowWorld(World):
         async with job, self.director.agent:
             while True:
                 logs = await self.director.store.list_logs(kind="workflow")
+                # Nobody serves the child, so it waits for its failed parent to be resumed.
+                failed = tuple(f"{log.name}-" for log in logs if log.status == "failed")
                 busy = [log for log in logs if log.status in ("running", "waiting")]
+                busy = [log for log in busy if not log.name.startswith(failed)]
                 if not busy and all(p.dead or task.done() for p, task in self._callers):
                     break
                 owed = [f"{log.name} ({log.status})" for log in busy]
