@@ -205,3 +205,16 @@ def test_a_refusal_has_a_cause_and_a_conversation_is_one_thread(db, folder):
     assert [(r.cause, r.thread) for r in db.refused_memories()] == [("duplicate", "t")]
     assert "duplicate" in folder.command("memory", "refused").stdout
     assert [thread.id for thread in db.threads()] == ["t"]
+
+
+def test_inherited_metadata_is_erased_with_the_memory_that_gave_it(db, store):
+    def remember(text, answer, **options):
+        db.remember(chat(text), model=ScriptedModel([], side=[answer]), **options)
+
+    remember("I live in Oslo.", Remember("In Oslo."), metadata={"street": "zqstorgata"})
+    [old] = db.memories()
+    remember("I moved to Bergen.", Remember("In Bergen.", replaces="In Oslo."))
+    assert db.memories()[0].metadata == {"street": "zqstorgata"}
+    db.forget(user="local", thread=old.thread)
+    assert [(memory.text, memory.metadata) for memory in db.memories()] == [("In Bergen.", {})]
+    assert traces(store, "zqstorgata") == []

@@ -198,7 +198,7 @@ class Judge:
             self._checked(text, message, old),
             normalise(proposal.topics)[:MAX_TOPICS_CHARS],
             span_ms(last, last, message.timezone).stop if last else 0,
-            self._evidence.metadata or (old.wording.metadata if old else ""),
+            self._evidence.metadata,
             sources=receipt.sources,
         )
         return self._add(written, receipt, old)

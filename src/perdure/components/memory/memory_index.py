@@ -350,6 +350,10 @@ class MemoryIndex(LogState):
         if event.action == "undone":
             item.stack.pop()
         wording = self._written.pop(item.id, item.wording)
+        if (replaced := self.items.get(event.other)) and not (item.changes or wording.metadata):
+            # Inherited metadata is not stored again, so it is erased with the memory that gave it.
+            wording = wording._replace(metadata=replaced.wording.metadata)
+            item.stack[0] = before = before._replace(wording=wording)
         change = AppliedChange(record.seq, record.at_ms, event, wording)
         item.changes.append(change)
         if event.action != "undone":
