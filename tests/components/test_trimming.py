@@ -265,21 +265,22 @@ def test_an_outage_sets_aside_neither_a_pin_nor_imported_history(make, store):
 
 async def test_an_outage_does_not_set_aside_a_message_that_was_only_stopped(make):
     asked = asyncio.Event()
-    steps = iter([*[Fail(503)] * 5, "ok"])
+    steps = iter([Fail(401), *[Fail(503)] * 5, "ok"])
 
     async def script(request):
-        if not asked.is_set():
+        if request.messages[-1]["content"] == "stopped":
             asked.set()
             await asyncio.Event().wait()
         return next(steps)
 
     model = ScriptedModel(script)
     agent = make(model)
+    with pytest.raises(TurnFailed):
+        await agent.run("failed", thread="t")
     stopped = asyncio.create_task(agent.run("stopped", thread="t"))
     await asked.wait()
     await agent.thread("t").cancel()
     await stopped
-    with pytest.raises(TurnFailed):
-        await agent.run("next", thread="t")
-    await agent.resume("t")
-    assert model.requests[-1].messages[0]["content"] == "stopped"
+    await agent.run("next", thread="t")
+    shown = [message["content"] for message in model.requests[-1].messages]
+    assert "with handle" in shown[0] and shown[2] == "stopped"

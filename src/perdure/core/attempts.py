@@ -84,23 +84,37 @@ def why_stuck(attempts: Attempts, models: Sequence[ModelInfo], limits: Limits) -
     return "", ""
 
 
-def stub_leftovers(thread: Thread, *, blamed: bool = False, pins: bool = True) -> list[Event]:
+def stub_leftovers(thread: Thread, *, blamed: bool = False, outage: bool = False) -> list[Event]:
     """Replace what failed turns left in the view by stubs, in case it is what fails this turn too.
 
     `blamed` means that the provider found fault with the request. Then, if no leftovers remain, the
-    other old entries that it never accepted are replaced. `pins` includes pinned entries.
+    other old entries that it never accepted are replaced. An `outage` ends by itself, so it casts
+    no doubt on a pinned entry, or on one whose turn was only stopped.
     """
     view, turn = thread.view, thread.open_turn()
     suspects = [
         entry.id
-        for entry in view.unproven()
+        for entry in (_of_failed_turns(view.unproven()) if outage else view.unproven())
         if turn.is_past(entry.id) and entry.kind == "message" and not is_set_aside(entry)
-        if pins or entry.stay != "pinned"
+        if not (outage and entry.stay == "pinned")
     ]
     left = [entry for entry in suspects if entry in view.leftovers]
     entries = tuple(left or (suspects if blamed else ()))
     stubs = tuple(f"{LEFT_OUT} It is in the log, with handle {entry}.]" for entry in entries)
     return [ev.EntriesReplaced("unsendable", entries, stubs, on_trial=True)] if entries else []
+
+
+def _of_failed_turns(entries: Sequence[Entry]) -> list[Entry]:
+    """Return those of `entries` whose turn failed, going by the note that ends each turn."""
+    failed: list[Entry] = []
+    turn: list[Entry] = []
+    for entry in entries:
+        if entry.kind == "note" and entry.text in NO_ANSWER.values():
+            failed += turn if entry.text == NO_ANSWER["closed"] else ()
+            turn = []
+        else:
+            turn.append(entry)
+    return failed
 
 
 def is_set_aside(entry: Entry) -> bool:
@@ -211,10 +225,7 @@ def _repairs(thread: Thread, mark: ev.ModelCalled, failure: Failure) -> list[Eve
     if optional and _ABOUT_TOOLS.search(failure.detail):
         return [ev.ToolsRefused(mark.model)]
     blamed = failure.cause not in BLAMELESS
-    # An outage ends by itself, so it casts doubt only on a message whose turn has failed before.
-    if not (blamed or any(entry.text == NO_ANSWER["closed"] for entry in thread.view.unproven())):
-        return []
-    return stub_leftovers(thread, blamed=blamed, pins=blamed)
+    return stub_leftovers(thread, blamed=blamed, outage=not blamed)
 
 
 def _correction(thread: Thread, mark: ev.ModelCalled, detail: str) -> ev.ParameterRefused | None:
