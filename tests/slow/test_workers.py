@@ -229,10 +229,10 @@ async def test_one_users_hung_threads_do_not_keep_a_worker_from_another_user(rig
     for number in range(7):
         await agent.send("hang", thread=str(number), user="ada")
     await agent.send("hello", thread="t", user="bob")
-    async with Worker([agent], threads=5).running():
+    async with Worker([agent], threads=4).running():
         await answered.wait()
-        await eventually(lambda: len(hung) >= 5)
-        assert len(hung) == 5
+        await eventually(lambda: len(hung) >= 4)
+        assert len(hung) == 4
 
 
 def test_a_killed_workers_thread_moves_to_another(rig):

@@ -30,7 +30,7 @@ from perdure.errors import ConfigError, NotFound, StoreError
 from perdure.operations.logs import errors_of
 from perdure.project.project import Project
 from perdure.project.serving import background_services, served_agent
-from perdure.runtime.scheduler import FAULT_PAUSE_MS, Scheduler
+from perdure.runtime.scheduler import FAULT_PAUSE_MS, RESERVED_FOR_USER, Scheduler
 from perdure.store.location import open_store
 from perdure.store.postgres.connections import SESSION, explain
 from perdure.store.postgres.store import PostgresStore
@@ -259,7 +259,8 @@ class Worker:
             self._next_reserve_s = time.monotonic() + OVERDUE_MS / 2000  # a backlog is slow to read
             for agent, scheduler in self._schedulers.items():
                 overdue = await self.store.owed(agent, now_ms() - OVERDUE_MS)
-                await scheduler.dispatch(overdue, self._threads)
+                # The first few logs of the user who holds the slots count as reserved too.
+                await scheduler.dispatch(overdue, reserve=self._threads + RESERVED_FOR_USER)
 
 
 async def _close_together(stacks: list[contextlib.AsyncExitStack]) -> None:

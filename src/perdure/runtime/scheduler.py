@@ -67,10 +67,10 @@ class Scheduler:
             self._scan.cancel()
             self._scan = None
 
-    async def dispatch(self, logs: Sequence[LogInfo], slots: int | None = None) -> None:
+    async def dispatch(self, logs: Sequence[LogInfo], *, reserve: int | None = None) -> None:
         """Start as many of these logs as there are free slots. Skip leased and paused logs.
 
-        `slots` is the number of shared ones, by default MAX_BACKGROUND_THREADS.
+        A worker whose own slots are all held gives `reserve`, and then only that many are used.
         """
         ready = [
             log
@@ -81,7 +81,8 @@ class Scheduler:
             return
         running = self._background_logs()
         open_here = {log.id for log in running}
-        starting = with_slots(ready, running, MAX_BACKGROUND_THREADS if slots is None else slots)
+        shared = 0 if reserve else MAX_BACKGROUND_THREADS
+        starting = with_slots(ready, running, shared, reserve or MAX_BACKGROUND_THREADS)
         for log in starting:
             await self._handlers[log.kind].start(log)
         if waiting := len({log.id for log in ready} - open_here - {log.id for log in starting}):
@@ -142,14 +143,16 @@ class Scheduler:
             await asyncio.sleep(SCAN_INTERVAL_S)
 
 
-def with_slots(ready: Sequence[LogInfo], running: Sequence[LogInfo], slots: int) -> list[LogInfo]:
-    """Return the `ready` logs that get one of the `slots` or a reserved one, in fair order."""
+def with_slots(
+    ready: Sequence[LogInfo], running: Sequence[LogInfo], shared: int, reserve: int
+) -> list[LogInfo]:
+    """Return the `ready` logs that get a shared slot or a reserved one, in fair order."""
     per_owner = Counter(log.owner for log in running)
     reserved = sum(min(count, RESERVED_FOR_USER) for count in per_owner.values())
     starting: list[LogInfo] = []
     for log in in_fair_order(ready, running):
-        is_reserved = per_owner[log.owner] < RESERVED_FOR_USER and reserved < slots
-        if is_reserved or len(running) + len(starting) < slots:
+        is_reserved = per_owner[log.owner] < RESERVED_FOR_USER and reserved < reserve
+        if is_reserved or len(running) + len(starting) < shared:
             starting.append(log)
             per_owner[log.owner] += 1
             reserved += is_reserved
