@@ -212,3 +212,17 @@ def test_the_command_reports_what_it_left_out_and_can_extract_memories(db, store
         assert f"Left out 1: {chat_apps.OTHER_BRANCH}." in done.stdout, done.output
         assert ("Memories: 1." in done.stdout) == memories
     assert [(memory.text, memory.at) for memory in db.memories()] == [("Has otters.", MAY)]
+
+
+def test_langchains_older_calls_and_a_result_inside_a_message_are_kept(db):
+    call = {"function_call": {"name": "f", "arguments": "{}"}}
+    rows = [
+        {"type": "human", "content": "Go."},
+        {"type": "ai", "content": "", "additional_kwargs": call},
+        {"type": "function", "name": "f", "content": "first"},
+        {"type": "human", "content": [{"type": "tool_result", "content": "second"}]},
+    ]
+    assert db.import_messages([row | {"thread": "t"} for row in rows]).left_out == {}
+    history = db.history("t")
+    assert [message.text for message in history] == ["Go.", "", "first", "second"]
+    assert history[1].calls[0].tool == "f"

@@ -2,7 +2,7 @@
 
 import mimetypes
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from perdure.client.transfer.rows import Json
@@ -37,16 +37,20 @@ def chat_row(row: Json, left_out: Counter[str]) -> Json:
     call_blocks: list[Json] = []
     if isinstance(blocks := fields.get("content"), list):
         fields["content"] = parts = []
-        for block in blocks:
+        for block in _with_results_opened(blocks):
             kind = block.get("type", "text") if isinstance(block, Mapping) else "text"
             if kind in _MEDIA and (part := _media_part(block, role)):
                 parts.append(part)
+            elif kind == "input_image" and block.get("image_url"):
+                parts.append({"type": "image_url", "image_url": block["image_url"]})
             elif kind in _CHAT_PARTS or role == "tool":  # a result may be a list of any data
                 parts.append(block)
             elif kind in _CALLS:
                 call_blocks.append(block)
             else:
                 left_out[REASONING if kind in _REASONING else OTHER_BLOCKS] += 1
+    if isinstance(extra := fields.get("additional_kwargs"), Mapping) and "function_call" in extra:
+        fields["function_call"] = extra["function_call"]  # the older form of a call
     if isinstance(calls := fields.get("tool_calls") or [], list):
         # A result may answer a call whose arguments LangChain could not parse.
         invalid = fields.get("invalid_tool_calls")
@@ -54,6 +58,16 @@ def chat_row(row: Json, left_out: Counter[str]) -> Json:
         # The blocks repeat the calls, unless the message was made without `tool_calls`.
         fields["tool_calls"] = [*map(_chat_call, calls or filter(_is_named, call_blocks))]
     return fields | {"role": role, "error": fields.get("status") == "error"}
+
+
+def _with_results_opened(blocks: list[Any]) -> Iterator[Any]:
+    """Yield the blocks, with each of Anthropic's tool results replaced by its content."""
+    for block in blocks:
+        if isinstance(block, Mapping) and block.get("type") == "tool_result":
+            content = block.get("content") or []
+            yield from content if isinstance(content, list) else [content]
+        else:
+            yield block
 
 
 def _is_named(call: object) -> bool:
