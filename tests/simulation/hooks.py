@@ -119,12 +119,15 @@ def nothing_is_left_on_disk(world):
 def each_verdict_is_recorded_once(log):
     """Nothing passes without a verdict, and only a change of what is judged brings a second."""
     is_prepared, held, checks, judged, started = False, 0, set(), set(), set()
+    turn = 0
     for record in log.records:
         match event := record.event:
             case ev.StepPrepared():
                 require(not is_prepared, "hooks", f"step {record.seq} is prepared twice")
                 is_prepared = True
-            case ev.TurnStarted() | ev.TurnJoined() | ev.TurnResumed():
+            case ev.TurnStarted():
+                is_prepared, turn = False, event.turn
+            case ev.TurnJoined() | ev.TurnResumed() if event.turn == turn:  # a late resume is void
                 is_prepared = False
             case ev.ModelCalled(call=""):
                 require(is_prepared or log.parent, "hooks", f"request {record.seq} is unchecked")

@@ -161,7 +161,8 @@ class Ledger:
         kinds = (
             () if is_private else (SECRET, REPORTED) if is_question else (SECRET, REPORTED, HELD)
         )
-        leaked = [word for kind in kinds for word in kind.findall(text)]
+        # A random signature may spell such a word by chance, but not as a word of its own.
+        leaked = [word for kind in kinds for word in re.findall(rf"{kind.pattern}\b", text)]
         require(not leaked, "hooks", f"a request holds {leaked}")
         if is_private:  # its mark has no hash
             marks = self._marks[self._world.current, ""]
