@@ -1,5 +1,8 @@
 import asyncio
 
+from kit.stores import sql
+from kit.waiting import eventually
+
 from perdure import WorkflowContext, tool, workflow
 from perdure.agent.hosting import open_engine
 from perdure.runtime.outcomes import ParkedTurn
@@ -71,3 +74,32 @@ async def test_a_run_does_not_wait_for_a_turn_that_came_after_its_own(store, mak
 
     monkeypatch.setattr(ThreadSession, "wait_for_turn", overtaken)
     assert (await paying.run()).output == "Paid."
+
+
+async def test_a_child_whose_parent_was_cancelled_first_never_starts(store, monkeypatch):
+    reached, started = asyncio.Event(), []
+
+    @workflow(store=store)
+    async def child(flow, word: str) -> None:
+        started.append(word)
+
+    @workflow(store=store)
+    async def parent(flow) -> None:
+        await flow.run(child, "late", id="c")
+
+    async def pause(store, name, user, id, *rest, **options):
+        reached.set()
+        await asyncio.Event().wait()
+
+    await parent.start(id="p")
+    with monkeypatch.context() as patch:
+        patch.setattr("perdure.workflows.workflow.open_run", pause)
+        async with parent:
+            await reached.wait()
+            await parent.cancel("p")
+            await eventually(
+                lambda: sql(store, "SELECT 1 FROM events WHERE type = 'StepCancelled'")
+            )
+    # This is what a runner does that was paused just before it started the child.
+    assert (await child.run("late", id="c")).status == "cancelled"
+    assert started == []

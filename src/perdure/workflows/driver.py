@@ -11,12 +11,14 @@ from perdure.core.component import Effect, Moment, Runtime, Work
 from perdure.core.event import Event, Record
 from perdure.core.events import MessageReceived
 from perdure.core.events import workflows as wf
+from perdure.core.log import WORKFLOW
 from perdure.core.machine import Plan
 from perdure.core.output import TurnDriver
 from perdure.core.thread import Thread
 from perdure.runtime.execution import Execution
 from perdure.store.contract import GONE, Store
 from perdure.threads import cancellation
+from perdure.workflows.runs import prevent_start
 from perdure.workflows.values import decode_error
 
 # Returns the coroutine that runs a workflow's function on the arguments in a run's message.
@@ -76,6 +78,8 @@ async def _cancel(awaited: wf.StepAwaits, runtime: Runtime) -> Sequence[Event]:
     store = cast(Store, runtime.logs)
     for log in await store.logs_by_id([awaited.log]):
         if log.status != GONE:
+            if log.kind == WORKFLOW and not log.head:
+                await prevent_start(store, log)
             await cancellation.cancel(store, log, awaited.message_id)
     return [wf.StepCancelled(awaited.step)]
 

@@ -85,14 +85,15 @@ async def open_run(
     log = await reserve_run(store, name, user, id, beside=beside)
     if not log.head:
         await require_not_erased(store, user, id)  # the erasure may have come in between
-        run = json.dumps({"id": id, "user": user, "seed": secrets.token_hex(16)})
-        message = ev.MessageReceived(ARGUMENTS, text=arguments, context=run, background=True)
+        message = _first_message(log, arguments, secrets.token_hex(16))
         with contextlib.suppress(HeadMoved):
             await store.append(
                 log.id, [message, *also], expected_head=0, status=LogStatus("running", now_ms())
             )
             return await store.get_log(log.id)
     (first,) = await store.read(log.id, limit=1)
+    if first.event == _first_message(log):  # it was cancelled before it had arguments
+        return await store.get_log(log.id)
     stored = cast(ev.MessageReceived, first.event).text
     if json.loads(stored) != json.loads(arguments) and not same(stored, arguments):
         raise Conflict(
@@ -100,6 +101,21 @@ async def open_run(
             "run an id of its own, or use `resume`, which takes none."
         )
     return await store.get_log(log.id)
+
+
+async def prevent_start(store: Store, log: LogInfo) -> None:
+    """Make a reserved run that has not started a cancelled one.
+
+    A runner that has lost its parent's lease may be about to start it, which needs an empty log.
+    """
+    events = [_first_message(log), ev.CancelRequested(RUN_TURN)]
+    with contextlib.suppress(HeadMoved):
+        await store.append(log.id, events, expected_head=0, status=LogStatus("running", now_ms()))
+
+
+def _first_message(log: LogInfo, arguments: str = "{}", seed: str = "") -> ev.MessageReceived:
+    run = json.dumps({"id": log.name, "user": log.owner, "seed": seed})
+    return ev.MessageReceived(ARGUMENTS, text=arguments, context=run, background=True)
 
 
 async def retry_run(store: Store, log: LogInfo) -> None:
