@@ -77,7 +77,7 @@ def _why_not(report: store_copy.CopyReport, check: bool) -> str:
         return f"The stores have {counted(report.differences, 'difference')}. {fix}"
     if report.lost:
         return (
-            f"The source has lost {counted(report.lost, 'object')}. Restore a backup, or add "
-            "--allow-lost, and run this again."
+            f"The source has lost {counted(report.lost, 'object')}. Restore them from a backup, "
+            "or add --allow-lost, and run this again."
         )
     return "The copy has not finished. Run it again, without --check."

@@ -122,7 +122,7 @@ def expire(
             "kept" if k else "erased" for k in (wanted.keep_memories, wanted.keep_files)
         )
         return (
-            f"{verb} {counted(count, 'thread')} idle for over {wanted.days:g} days. "
+            f"{verb} {counted(count, 'thread')} idle for over {wanted.days:g} day(s). "
             f"Their memories are {memories}, and their files and stories are {files}."
         )
 

@@ -203,9 +203,8 @@ class Reader(_ConnectionThread):
                 job = self._jobs.get(timeout=POLL_S)
             except queue.Empty:
                 continue
-            with (
-                self._in_use
-            ):  # also to close, since another event loop may be looking something up
+            # Closing takes the lock too, since another event loop may be looking something up.
+            with self._in_use:
                 if job is None:
                     return
                 outcome = self._answer(*job)
